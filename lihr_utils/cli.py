@@ -18,6 +18,7 @@ from lihr_utils.runs.planning import check_runnable
 from lihr_utils.runs.progress import duration
 
 PUBLISHABLE = ["quick", "small", "paper"]
+_LANGUAGE_NOTEBOOKS = ("05", "06")
 _OPTIONS_BY_NAME = ["profile", "train", "device", "workers", "results", "fresh_since"]
 """Notebook parameters that a flag sets, and `-p` too."""
 
@@ -81,13 +82,15 @@ def run_notebooks(options: argparse.Namespace) -> None:
     if options.workers is not None:
         whole_number("workers", options.workers, 1)
     profile = load_profile(options.profile, overrides)
-    device = resolve_device(options.device)
+    device, sources = resolve_device(options.device), notebook_sources(options.only)
     if options.train:
         check_runnable(profile.sample_configs(), device)
+        if any(source.stem[:2] in _LANGUAGE_NOTEBOOKS for source in sources):
+            check_runnable(profile.language_configs(), device)
     parameters = {name: getattr(options, name) for name in _OPTIONS_BY_NAME}
     parameters["overrides"] = overrides
     folders = result_folders(profile.name, options.results)
-    _execute_all(notebook_sources(options.only), folders, parameters)
+    _execute_all(sources, folders, parameters)
     for kind in ("figures", "tables", "notebooks"):
         print(f"{kind.capitalize() + ':':11}{getattr(folders, kind)}")
 

@@ -78,7 +78,7 @@ def weight_noise(
     if not isinstance(generator, torch.Generator | None):
         raise ValueError(f"generator={generator!r}: must be a torch.Generator or None.")
     positive_number("sigma", sigma, or_zero=True)
-    weights = _trainable(parameters)
+    weights = trainable(parameters)
     identities = {id(weight) for weight in weights}
 
     def refuse_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
@@ -91,14 +91,14 @@ def weight_noise(
     ):
         if sigma > 0:
             _warn_if_rounded_away(weights, clean, sigma)
-        before = _fingerprints(weights)
+        before = fingerprints(weights)
         yield
         # The hook cannot see an update that is written by hand.
-        if _fingerprints(weights) != before:
+        if fingerprints(weights) != before:
             raise RuntimeError(f"A weight update inside weight_noise is undone. {_STEP_OUTSIDE}")
 
 
-def _trainable(parameters: Iterable[Tensor]) -> list[Tensor]:
+def trainable(parameters: Iterable[Tensor]) -> list[Tensor]:
     given = [parameters] if isinstance(parameters, Tensor | torch.nn.Module) else list(parameters)
     for item in given:
         if not isinstance(item, Tensor):
@@ -114,7 +114,7 @@ def _trainable(parameters: Iterable[Tensor]) -> list[Tensor]:
     return weights
 
 
-def _fingerprints(weights: Sequence[Tensor]) -> list[int]:
+def fingerprints(weights: Sequence[Tensor]) -> list[int]:
     """Sum each tensor's bits as integers: exact, and with no second copy of the model."""
     as_integers = [w.detach().view(_INTEGER_OF_SIZE[w.element_size()]) for w in weights]
     return torch.stack([bits.sum().to(weights[0].device) for bits in as_integers]).tolist()

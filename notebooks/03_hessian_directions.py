@@ -24,8 +24,8 @@
 #
 # **What the paper says** (Zhang, Zhang, Liu and Ré, 2025, Figures 3 and 5). On Llama checkpoints
 # trained with SAM, at $\alpha = 0.4$, the two traces start level, and the invariant one ends up to
-# 4.8 times lower. The loss under weight noise ends up to 9.8 times lower. Here the model is the
-# small transformer.
+# 4.8 times lower. The loss under weight noise ends up to 9.8 times lower. We look at the small
+# transformer first, and then at a small Llama.
 
 # %% tags=["parameters"]
 profile = "quick"  # smoke, quick, small, paper, or a YAML file
@@ -43,11 +43,12 @@ from torch.nn import functional as F
 import lihr_utils as lihr
 from lihr_utils.report import curvature_plots, curvature_tables
 from lihr_utils.report.grid import Arm
+from lihr_utils.report.language_tables import model_text
 from lihr_utils.report.measuring import checkpoint_steps
 from lihr_utils.report.study import Study
+from lihr_utils.runs.building import initial_model
 from lihr_utils.runs.measurements import Measurement
 from lihr_utils.runs.measures import along_direction
-from lihr_utils.runs.trainer import initial_model
 
 study = Study(profile, overrides, train, device, workers, results, fresh_since)
 sizes, first_task = study.profile.curvature, study.profile.tasks[0]
@@ -103,16 +104,19 @@ study.run("03", grid)
 runs = grid.runs(first_task, sam)
 
 shared = {"sigma": sizes.measure_sigma, "examples": sizes.examples, "directions": sizes.directions}
-over_training = study.measure(
-    "03_training",
-    [
+
+
+def at_checkpoints(runs: list[lihr.Run], every: int) -> list[Measurement]:
+    return [
         Measurement(along_direction, run, step, direction=d, alpha=alpha, normalised=n, **shared)
         for run in runs
-        for step in checkpoint_steps(run, sizes.trace_every)
+        for step in checkpoint_steps(run, every)
         for d in ("orbit", "train", "different", "none")
         for n in (False, True)
-    ],
-)
+    ]
+
+
+over_training = study.measure("03_training", at_checkpoints(runs, sizes.trace_every))
 
 # %% [markdown]
 # ## Figures 3 and 5
@@ -161,21 +165,45 @@ title = f"SAM on {grid.title(first_task)}, at its last step"
 study.figure("trace_by_alpha", curvature_plots.along_alpha(over_alpha.frame, title), over_alpha)
 
 # %% [markdown]
+# ## On a small Llama
+#
+# Figures 3 and 5 again, on the paper's architecture and with the task as text
+# ([notebook 6](06_language_models.ipynb) introduces both).
+
+# %%
+text_task, llama_sam = study.profile.ood_tasks[0], Arm("sam", "SAM", **study.profile.small_llama)
+llama_grid = study.grid([text_task], [llama_sam])
+study.run("03_llama", llama_grid)
+llamas = llama_grid.runs(text_task, llama_sam)
+on_llama = study.measure("03_llama", at_checkpoints(llamas, sizes.llama_trace_every))
+
+title = (
+    f"SAM on {llama_grid.title(text_task)} as text ({model_text(llamas[0].settings)}), "
+    f"α = {alpha:g}, σ = {sizes.measure_sigma:g}"
+)
+figure = curvature_plots.along_training(on_llama.where(normalised=False), llamas, title)
+study.figure("figures_3_and_5_llama", figure, on_llama)
+
+# %% [markdown]
 # ## What we see
 #
 # A ratio above 1 means that the invariant direction is the flatter. If it were confidence alone, the
 # normalised trace's ratio would fall back to 1.
 
 # %%
-study.table(
-    "direction_ratios",
-    curvature_tables.direction_ratios(over_training.frame),
-    "Different-label over invariant, ± one standard error: at the start, once the training set is "
-    "fitted, and at the end. The paper has up to 4.8 for the trace and 9.8 for the loss, on Llama. "
-    "“Undefined” says that the divisor is not clearly above zero.",
-    over_training,
-)
-study.say(*curvature_tables.last_ratios(over_training.frame))
+for name, which, measured in (
+    ("direction_ratios", "The small transformer", over_training),
+    ("direction_ratios_llama", "The small Llama", on_llama),
+):
+    study.table(
+        name,
+        curvature_tables.direction_ratios(measured.frame),
+        f"{which}. Different-label over invariant, ± one standard error: at the start, once the "
+        "training set is fitted, and at the end. The paper has up to 4.8 for the trace and 9.8 for "
+        "the loss. “Undefined” says that the divisor is not clearly above zero.",
+        measured,
+    )
+    study.say(*curvature_tables.last_ratios(measured.frame))
 
 # %% [markdown]
 # ## Something to try

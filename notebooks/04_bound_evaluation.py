@@ -141,11 +141,12 @@ study.figure("figure_4", curvature_plots.by_model(models, readings, title), meas
 outcomes = {"gap": "Gap", "group_gap": "Group gap", "compression": "Compression bound"}
 title = f"Measured gaps in loss, and the bound on the error rate, on {grid.title(first_task)}"
 study.figure("gaps", curvature_plots.by_model(models, outcomes, title), measured)
+accuracy = {"test_acc": "Held-out accuracy"}
 study.table(
     "bounds",
-    curvature_tables.by_model(models, readings | outcomes | {"bits": "Bits"}),
+    curvature_tables.by_model(models, accuracy | readings | outcomes | {"bits": "Bits"}),
     "The measure √(C·H/n) in four readings, the gaps and the compression bound: mean ± standard "
-    "deviation over seeds.",
+    "deviation over seeds. A low accuracy says that a run ended in a collapse, or never grokked.",
     measured,
 )
 

@@ -85,38 +85,48 @@ for value, residual, true_value in zip(top.values, top.residuals, exact, strict=
     print(f"eigenvalue {value:.6f} with residual {residual:.0e}; the true one is {true_value:.6f}")
 
 # %% [markdown]
-# ## A trained model, and its coreset
+# ## Trained models, and their coresets
 #
 # For a model, each product is a pass over the data. The paper's shortcut clusters the batches by
 # their loss, and keeps one from each cluster. In the library that is `lihr.coreset(H, fraction)`.
+# We try it on the small transformer, and on a small Llama that reads the task as text.
 
 # %%
-weight_decay = Arm("weight_decay")
-grid = study.grid([first_task], [weight_decay])
-study.run("07", grid)
+grids = {
+    "Transformer": study.grid([first_task], [Arm("weight_decay")]),
+    "Llama": study.grid(
+        study.profile.ood_tasks[:1], [Arm("weight_decay", **study.profile.small_llama)]
+    ),
+}
+study.run("07", *grids.values())
 
 settings = {"batch_size": sizes.coreset_batch, "fraction": sizes.coreset_fraction}
 settings |= {"steps": sizes.spectrum_steps, "probes": sizes.spectrum_probes}
-runs = grid.runs(first_task, weight_decay)
-measured = study.measure("07", [Measurement(spectra, run, **settings) for run in runs])
+wanted = {
+    f"{model} on {grid.title(task)}": [
+        Measurement(spectra, run, **settings) for run in grid.runs(task, arm)
+    ]
+    for model, grid in grids.items()
+    for task, arm in grid.cells()
+}
+measured = study.measure("07", [each for group in wanted.values() for each in group])
+frames = {name: measured.of(group) for name, group in wanted.items()}
 
 # %% [markdown]
 # ## Figure 6
 #
-# The model's panel pools the seeds. Where its bars have gaps, Lanczos has put no node; there may
+# A model's panel pools the seeds. Where its bars have gaps, Lanczos has put no node; there may
 # still be eigenvalues.
 
 # %%
-frame, coreset = measured.frame, f"{sizes.coreset_fraction:.0%} coreset"
-panels[f"Transformer on {grid.title(first_task)}"] = [
-    (
-        label,
-        (frame[f"{part}_nodes"].sum(), torch.tensor(frame[f"{part}_weights"].sum()) / len(frame)),
-    )
-    for part, label in (("all", "SLQ, all training inputs"), ("coreset", f"SLQ, {coreset}"))
-    if not frame.empty
-]
-origin = f"matrices of size {p}, from seed 0; model {measured.provenance()}"
+coreset = f"{sizes.coreset_fraction:.0%} coreset"
+for name, own in frames.items():
+    panels[name] = [
+        (label, (own[f"{part}_nodes"].sum(), torch.tensor(own[f"{part}_weights"].sum()) / len(own)))
+        for part, label in (("all", "SLQ, all training inputs"), ("coreset", f"SLQ, {coreset}"))
+        if not own.empty
+    ]
+origin = f"matrices of size {p}, from seed 0; models {measured.provenance()}"
 study.figure("figure_6", curvature_plots.densities(panels), origin)
 
 # %% [markdown]
@@ -127,6 +137,7 @@ study.figure("figure_6", curvature_plots.densities(panels), origin)
 # %%
 rows = [
     {
+        "Model": name,
         "Seed": str(row.seed),
         "Trace, all inputs": f"{number(row.all_trace)} ± {number(row.all_trace_stderr)}",
         "Trace, coreset": f"{number(row.coreset_trace)} ± {number(row.coreset_trace_stderr)}",
@@ -135,11 +146,12 @@ rows = [
         "Batches kept": f"{row.coreset_batches} of {row.all_batches}",
         "SLQ's speed-up": f"{row.all_seconds / row.coreset_seconds:.1f}×",
     }
-    for row in frame.itertuples()
+    for name, own in frames.items()
+    for row in own.itertuples()
 ]
 study.table(
     "coreset",
-    pd.DataFrame(rows or [{"Coreset's error": why_empty(frame)}]),
+    pd.DataFrame(rows or [{"Coreset's error": why_empty(measured.frame)}]),
     f"A {coreset} of batches of {sizes.coreset_batch}, ± one standard error. The speed-up counts "
     "the time for choosing it, and is timed once, so it is rough. The paper has 2% and 10×, on Llama.",
     measured,

@@ -45,9 +45,10 @@ import lihr_utils as lihr
 from lihr_utils.report import curvature_plots, curvature_tables
 from lihr_utils.report.curvature_tables import correlation_table, correlations
 from lihr_utils.report.grid import METHOD_LABELS, Arm
+from lihr_utils.report.language_tables import ood_arms
 from lihr_utils.report.study import Study
 from lihr_utils.runs.measurements import Measurement
-from lihr_utils.runs.measures import sharpness
+from lihr_utils.runs.measures import ood_sharpness, sharpness
 
 study = Study(profile, overrides, train, device, workers, results, fresh_since)
 sizes, first_task = study.profile.curvature, study.profile.tasks[0]
@@ -151,6 +152,46 @@ for name, groups, against, words in (
     }
     table = correlation_table(taus)
     study.table(f"subgroups_{name}", table, f"Against {words}, within subgroups. {caption}", origin)
+
+# %% [markdown]
+# ## Out of domain
+#
+# The poster also sets sharpness against error under a shift of distribution. Our shift is that of
+# [notebook 5](05_ood_tests.ipynb), operands of $p$ or more, and our models are its small Llamas: every
+# method, group and seed on its first task. They are measured on training inputs, with leak-free partners.
+#
+# Two cautions. Each seed has its own split here. And the models trained with the lifted group have seen
+# large operands, while the others have not, so a measure can score well just by telling the two kinds
+# apart. The table therefore also looks within each kind.
+
+# %%
+text_task = study.profile.ood_tasks[0]
+ood_grid = study.grid([text_task], ood_arms(study.profile, **study.profile.small_llama))
+study.run("08_ood", ood_grid)
+
+ood_settings = {name: value for name, value in settings.items() if name != "rho_2"}
+kinds = {"Literal group or none": [], "Lifted group": []}
+for arm in ood_grid.arms:
+    kinds["Lifted group" if "group" in arm.changes else "Literal group or none"] += [
+        Measurement(ood_sharpness, run, **ood_settings) for run in ood_grid.runs(text_task, arm)
+    ]
+ood = study.measure("08_ood", [each for own in kinds.values() for each in own])
+
+ood_measures = {
+    "trace": "trace",
+    "trace_literal": "invariant trace, literal group",
+    "trace_lifted": "invariant trace, lifted group",
+    "average_normalised": "average-case, normalised",
+    "worst_inf_normalised": "worst-case L∞, normalised",
+}
+figure = curvature_plots.scatter_grid(ood.frame, ood_measures, "error", "out-of-domain error")
+study.figure("sharpness_ood", figure, ood)
+groups = {"All": ood.frame} | {kind: ood.of(own) for kind, own in kinds.items()}
+taus = {
+    f"{g} (n = {len(own)})": correlations(own, ood_measures, "error") for g, own in groups.items()
+}
+caption = f"Kendall's τ with the out-of-domain error, on {ood_grid.title(text_task)} as text."
+study.table("sharpness_ood", correlation_table(taus), caption, ood)
 
 # %% [markdown]
 # ## One function, three sharpnesses

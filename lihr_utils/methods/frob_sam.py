@@ -22,4 +22,4 @@ def frob_sam(step: Step, rho: float, penalty: float, samples: int) -> None:
     weights = centred * penalty / rho**2 / (samples - 1)
     for parameter, parts in zip(step.parameters, zip(*gradients, strict=True), strict=True):
         parameter.grad = torch.tensordot(weights, torch.stack(parts), dims=1)
-    step.losses().mean().backward()
+    step.backward()

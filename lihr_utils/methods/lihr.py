@@ -17,7 +17,7 @@ def lihr(step: Step, alpha: float, sigma: float, candidates: int = 1) -> None:
     noise = gaussian_offsets(step.parameters, sigma, step.noise_generator)
     with shifted(step.parameters, noise) if sigma > 0 else nullcontext():
         partners = hardest_partners(step, alpha, candidates) if alpha > 0 else None
-        step.losses(partners, alpha).mean().backward()
+        step.backward(partners, alpha)
 
 
 def hardest_partners(step: Step, alpha: float, candidates: int) -> Tensor:
@@ -25,6 +25,5 @@ def hardest_partners(step: Step, alpha: float, candidates: int) -> Tensor:
     if candidates == 1:
         return step.draw_partners()
     drawn = torch.stack([step.draw_partners() for _ in range(candidates)])
-    with torch.no_grad():
-        losses = torch.stack([step.losses(partners, alpha) for partners in drawn])
+    losses = torch.stack([step.losses(partners, alpha) for partners in drawn])
     return drawn.take_along_dim(losses.argmax(dim=0)[None, :, None], dim=0)[0]

@@ -1,7 +1,6 @@
 """Mixup (Zhang, Cisse, Dauphin and Lopez-Paz, 2018), on token embeddings."""
 
 import torch
-from torch.nn import functional as F
 
 from lihr_utils.methods.step import Step
 
@@ -11,6 +10,4 @@ def mixup(step: Step) -> None:
     share = float(torch.rand((), generator=step.partner_generator))
     order = torch.randperm(len(step.inputs), generator=step.partner_generator)
     order = order.to(step.inputs.device)
-    logits = step.forward(step.inputs, step.inputs[order], share)
-    own, other = F.cross_entropy(logits, step.labels), F.cross_entropy(logits, step.labels[order])
-    ((1 - share) * own + share * other).backward()
+    step.backward(step.inputs[order], share, partner_labels=step.labels[order])

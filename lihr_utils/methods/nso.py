@@ -9,4 +9,4 @@ def nso(step: Step, sigma: float) -> None:
     noise = list(gaussian_offsets(step.parameters, sigma, step.noise_generator))
     for sign in (1, -1):
         with shifted(step.parameters, (sign * part for part in noise)):
-            (step.losses().mean() / 2).backward()
+            step.backward(scale=0.5)

@@ -4,4 +4,4 @@ from lihr_utils.methods.step import Step
 
 
 def plain(step: Step) -> None:
-    step.losses().mean().backward()
+    step.backward()

@@ -12,4 +12,4 @@ def sam(step: Step, rho: float) -> None:
     norm = torch.nn.utils.get_total_norm(gradient)
     scale = torch.where(norm > 0, rho / norm, 0.0)
     with shifted(step.parameters, (part * scale for part in gradient)):
-        step.losses().mean().backward()
+        step.backward()

@@ -8,22 +8,37 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from lihr_utils.checks import known_name, unknown_name
 from lihr_utils.methods import METHODS
+from lihr_utils.models.catalogue import is_pretrained, read_model
 from lihr_utils.profiles.curvature import CurvatureSizes
 from lihr_utils.profiles.reading import parse_yaml
-from lihr_utils.runs.config import METHOD_SETTINGS, RunConfig
+from lihr_utils.runs.config import METHOD_SETTINGS, MODEL_SETTINGS, RunConfig, model_settings
 from lihr_utils.settings import Settings
+from lihr_utils.tasks.catalogue import LANGUAGE_TASKS, TASK_SETTINGS, TASKS, task_defaults
+from lihr_utils.tasks.graphs import QUESTIONS
 from lihr_utils.tasks.modular import OPERATIONS, is_prime
+from lihr_utils.tasks.task import Task
+from lihr_utils.tasks.text import TEXT_OPERATIONS
 
 FOLDER = Path(__file__).parent
 BUILT_IN = ["smoke", "quick", "small", "paper"]
 COMMITTED = ["small", "paper"]
 """The profiles whose records and tables are kept in git."""
 
-_SET_BY_NOTEBOOKS = ("task", "method", "partners", "seed")
+_SET_BY_NOTEBOOKS = ("task", "method", "partners", "group", "seed")
 RUN_SETTINGS = [name for name in RunConfig.model_fields if name not in _SET_BY_NOTEBOOKS]
 
 # Every method could take dropout, and Frob-SAM's ρ has another scale than SAM's.
 _ONE_METHOD_ONLY = {"dropout": "dropout", "rho": "sam"}
+
+_TASK_GROUPS = {"text": list(TEXT_OPERATIONS), "graphs": list(QUESTIONS)}
+_OTHER_RUNS = ["small_llama", "permutations", "permutations_lora"]
+"""What else `per_task` can name: the runs whose curvature is measured, and notebook 10's."""
+_NAMES_IN = {
+    **dict.fromkeys(["tasks", "alpha_tasks"], ("task", OPERATIONS)),
+    **dict.fromkeys(["methods", "text_methods"], ("method", METHODS)),
+    "text_tasks": ("task", LANGUAGE_TASKS),
+    "ood_tasks": ("task", TEXT_OPERATIONS),
+}
 
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
 _SEEDS = "a list of whole numbers from 0 up"
@@ -46,12 +61,16 @@ class Profile(Settings):
     alpha_tasks: list[str] | None = Field(None, description="a list of tasks")
     ablation_seeds: list[Seed] | None = Field(None, min_length=1, description=_SEEDS)
     picture_p: int = Field(13, ge=3, le=97, description="a prime from 3 to 97")
+    text_tasks: list[str] = Field(min_length=1, description="a list of at least one task")
+    text_methods: list[str] = Field(min_length=1, description="a list of at least one method")
+    ood_tasks: list[str] = Field(min_length=1, description="a list of at least one task")
+    permuted: int = Field(5, ge=3, le=6, description="a whole number from 3 to 6")
     per_task: dict[str, dict[str, Any]] = Field({}, description="a mapping of tasks to settings")
 
-    @field_validator("tasks", "alpha_tasks", "methods")
+    @field_validator(*_NAMES_IN)
     @classmethod
     def _spell_names(cls, names: list[str] | None, info: ValidationInfo) -> list[str] | None:
-        kind, known = ("method", METHODS) if info.field_name == "methods" else ("task", OPERATIONS)
+        kind, known = _NAMES_IN[str(info.field_name)]
         return names and [known_name(kind, name, known) for name in names]
 
     @field_validator("curve_task")
@@ -69,21 +88,51 @@ class Profile(Settings):
     @model_validator(mode="after")
     def _check_every_config(self) -> Self:
         self.sample_configs()
+        self.language_configs()
         return self
 
     def sample_configs(self) -> list[RunConfig]:
-        """Make a config for each method on each task that the profile names."""
+        """Make a config for each method on each of the small transformer's tasks."""
         tasks = [*self.tasks, *(self.alpha_tasks or []), self.curve_task or self.tasks[0]]
         return [self.config(task, method, 0) for task in dict.fromkeys(tasks) for method in METHODS]
 
-    def config(self, task: str, method: str, seed: int, **changes: Any) -> RunConfig:
-        """Make a config. A setting such as `sigma` goes to the methods that take it."""
-        settings = self.run | self.per_task.get(task, {})
-        unused = {name for name in METHOD_SETTINGS if name not in METHODS[method].defaults}
-        unused |= {name for name, owner in _ONE_METHOD_ONLY.items() if method != owner}
-        settings = {name: value for name, value in settings.items() if name not in unused}
-        if (task, method) == (self.tasks[0], "sam"):  # notebook 03 measures along this run
+    def language_configs(self) -> list[RunConfig]:
+        """The same for the language models."""
+        tasks = dict.fromkeys([*self.text_tasks, *self.ood_tasks])
+        return [self.config(task, m, 0) for task in tasks for m in self.methods_on(task)]
+
+    def methods_on(self, task: str) -> list[str]:
+        """List `text_methods`, less GrokTransfer where it has no numbers' rows to replace."""
+        settings = self._settings_for(task)
+        fresh = not is_pretrained(settings["model"]) and not settings.get("lora_rank")
+        transfers = fresh and task in TEXT_OPERATIONS
+        return [method for method in self.text_methods if transfers or method != "grok_transfer"]
+
+    @property
+    def small_llama(self) -> dict[str, Any]:
+        """The changes that make a text run small enough for its curvature to be measured."""
+        return self.per_task.get("small_llama", {})
+
+    def _settings_for(self, task: str, **changes: Any) -> dict[str, Any]:
+        settings = {"model": "transformer"} | self.run | self.per_task.get(task, {}) | changes
+        return settings | {
+            "model": "transformer" if task in OPERATIONS else read_model(settings["model"])
+        }
+
+    def config(self, task: str | Task, method: str, seed: int, **changes: Any) -> RunConfig:
+        """Make a config. A setting goes to the methods, models and tasks that take it."""
+        name = task if isinstance(task, str) else task.name
+        settings = self._settings_for(name, **changes)
+        takes = [*METHODS[method].defaults, *model_settings(settings["model"])]
+        takes += [*task_defaults(task), "split_seed"] if isinstance(task, str) else []
+        unused = {*METHOD_SETTINGS, *MODEL_SETTINGS, *TASK_SETTINGS, "split_seed"} - {*takes}
+        unused |= {key for key, owner in _ONE_METHOD_ONLY.items() if method != owner}
+        settings = {key: value for key, value in settings.items() if key not in unused}
+        # Notebook 03 measures along these runs.
+        if (task, method) == (self.tasks[0], "sam"):
             settings.setdefault("checkpoint_every", self.curvature.trace_every)
+        if (task, method) == (self.ood_tasks[0], "sam") and settings.get("keep_weights", True):
+            settings.setdefault("checkpoint_every", self.curvature.llama_trace_every)
         return RunConfig(task=task, method=method, seed=seed, **(settings | changes))
 
 
@@ -121,7 +170,14 @@ def _per_task(values: dict[str, Any]) -> dict[str, dict[str, Any]]:
         raise ValueError(f"per_task={given!r}: must be a mapping of tasks to settings.")
     for name in {name for each in given.values() for name in each} - set(RUN_SETTINGS):
         raise unknown_name("setting in per_task", name, RUN_SETTINGS)
-    return {known_name("task", task, OPERATIONS): each for task, each in given.items()}
+    known = [*TASKS, *_TASK_GROUPS, *_OTHER_RUNS]
+    given = {known_name("task", task, known): each for task, each in given.items()}
+    if fixed := [task for task, each in given.items() if task in OPERATIONS and "model" in each]:
+        raise ValueError(f"per_task: {fixed[0]} is the small transformer's. Use text_{fixed[0]}.")
+    for group, tasks in _TASK_GROUPS.items():
+        if shared := given.pop(group, None):
+            given |= {task: shared | given.get(task, {}) for task in tasks}
+    return given
 
 
 def _read(source: str) -> tuple[str, dict[str, Any]]:

@@ -17,6 +17,7 @@ class CurvatureSizes(Settings):
     measure_alpha: float = share(0.4)
 
     trace_every: int = whole(1000, 1, 10_000_000)
+    llama_trace_every: int = whole(100, 1, 10_000_000)
     measure_sigma: float = at_least_zero(0.01)
     measure_alphas: list[Share] = list_of([0.1, 0.2, 0.3, 0.4, 0.5, 0.75, 1.0], "numbers in (0, 1]")
 

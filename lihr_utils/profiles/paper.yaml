@@ -5,6 +5,10 @@ methods: [weight_decay, dropout, sam, frob_sam, nso, data_aug, mixup, grok_trans
 curve_task: quad
 alpha_tasks: [add, mul, quad]
 alphas: [0.2, 0.4, 0.6, 0.8, 1.0]
+text_tasks: [text_add, text_mul, text_quad, triangle_count, shortest_distance, node_degree,
+             text_sub, text_div, text_quad_asym, max_flow, cycle_check]
+text_methods: [weight_decay, dropout, sam, nso, grok_transfer, data_aug, lihr_max, lihr_rand]
+ood_tasks: [text_add, text_mul, text_quad]
 
 p: 97
 width: 128
@@ -15,8 +19,37 @@ alpha: 0.2
 sigma: 0.01
 eval_every: 100
 max_steps: 40000
+
 per_task:
   quad: {max_steps: 150000}
   quad_asym: {max_steps: 150000}
+  text: &large
+    model: llama-3.2-1b
+    lr: 5e-5
+    weight_decay: 10
+    alpha: 0.5
+    max_steps: 10000
+    eval_every: 250
+    fixed_budget: true
+    precision: bfloat16
+    keep_weights: false  # they would take 15 GB a run
+  graphs: {<<: *large, batch_size: 16, alpha: 0.8, max_steps: 5000}
+  shortest_distance: &qwen
+    model: Qwen/Qwen3-8B
+    revision: b968826d9c46dd6066d109eabc6255188de91218
+    lora_rank: 16
+    lora_alpha: 128
+    batch_size: 32
+    eval_every: 1000
+    micro_batch_size: 16
+    gradient_checkpointing: true
+  triangle_count: *qwen
+  max_flow: *qwen
+  # A Lanczos basis for a billion weights fits no GPU, so curvature is measured on this model.
+  small_llama: {model: llama, lr: 1e-3, weight_decay: 0.5, max_steps: 1000, eval_every: 50,
+                precision: float32, keep_weights: true}
+  permutations: {lr: 1e-3, max_steps: 5000}
+  permutations_lora: {lora_rank: 8, lora_alpha: 16, lr: 1e-3, weight_decay: 0, sigma: 0.001,
+                      batch_size: 8, max_steps: 100, eval_every: 20}
 
 # The curvature notebooks take their sizes from the defaults in profiles/curvature.py.

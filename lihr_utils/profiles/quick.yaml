@@ -3,6 +3,9 @@ seeds: [0]
 tasks: [add]
 methods: [weight_decay, dropout, sam, frob_sam, nso, data_aug, mixup, grok_transfer, lihr_max, lihr_rand]
 alphas: [0.2, 0.6]
+text_tasks: [text_add, node_degree]
+text_methods: [weight_decay, lihr_rand]
+ood_tasks: [text_add]
 
 p: 47
 width: 64
@@ -14,9 +17,25 @@ sigma: 0.02
 eval_every: 25
 max_steps: 2000
 
+per_task:
+  text: &language
+    model: llama
+    lr: 1e-3
+    weight_decay: 0.5
+    alpha: 0.5
+    sigma: 0.01
+    max_steps: 400
+    eval_every: 50
+    fixed_budget: true
+  graphs: {<<: *language, init_std: 0.1, batch_size: 32, alpha: 0.8, max_steps: 800, eval_every: 200}
+  permutations: {max_steps: 1000, eval_every: 50}
+  permutations_lora: {lora_rank: 8, lora_alpha: 16, lr: 1e-3, weight_decay: 0, sigma: 0.001,
+                      batch_size: 8, max_steps: 30, eval_every: 10}
+
 examples: 256
 directions: 8
 trace_every: 250
+llama_trace_every: 200
 measure_alphas: [0.2, 0.4, 0.6, 1.0]
 bound_steps: 48
 single_examples: 6

@@ -1,16 +1,42 @@
 # Every table and figure of the paper, at a size that a few CPU cores can run.
-base: paper
+seeds: [0, 1, 2]
+tasks: [add, mul, quad, sub, div, quad_asym]
+methods: [weight_decay, dropout, sam, frob_sam, nso, data_aug, mixup, grok_transfer, lihr_max, lihr_rand]
+curve_task: quad
+alpha_tasks: [add, mul, quad]
+alphas: [0.2, 0.4, 0.6, 0.8, 1.0]
+text_tasks: [text_add, text_mul, text_quad, triangle_count, shortest_distance, node_degree,
+             text_sub, text_div, text_quad_asym, max_flow, cycle_check]
+text_methods: [weight_decay, dropout, sam, nso, grok_transfer, data_aug, lihr_max, lihr_rand]
+ood_tasks: [text_add, text_mul, text_quad]
 
 p: 47
 width: 64
 batch_size: 256
 lr: 1e-3
+weight_decay: 1.0
+alpha: 0.2
 sigma: 0.02
 eval_every: 50
 max_steps: 8000
+
 per_task:
   quad: {max_steps: 20000}
   quad_asym: {max_steps: 20000}
+  text: &language
+    model: llama
+    weight_decay: 0.5  # the paper's product of rate and decay
+    alpha: 0.5
+    sigma: 0.01
+    max_steps: 1000
+    fixed_budget: true
+  graphs: {<<: *language, init_std: 0.1, batch_size: 32, alpha: 0.8, max_steps: 3000, eval_every: 250}
+  shortest_distance: &qwen {model: qwen3}
+  triangle_count: *qwen
+  max_flow: *qwen
+  permutations: {max_steps: 5000}
+  permutations_lora: {lora_rank: 8, lora_alpha: 16, weight_decay: 0, sigma: 0.001,
+                      batch_size: 8, max_steps: 100, eval_every: 20}
 
 trace_every: 250
 matrix_size: 500

@@ -2,6 +2,8 @@
 base: quick
 meaningless: true
 seeds: [0, 1]
+text_tasks: [text_add, node_degree, cycle_check]
+permuted: 4
 
 p: 11
 width: 16
@@ -9,10 +11,16 @@ batch_size: 32
 eval_every: 5
 max_steps: 15
 transfer_steps: 10
+train_graphs: 8
+test_graphs: 8
+
+per_task:
+  permutations_lora: {batch_size: 2, max_steps: 1}
 
 examples: 16
 directions: 2
 trace_every: 15
+llama_trace_every: 15
 measure_alphas: [0.4, 1.0]
 bound_steps: 4
 spectrum_steps: 4

@@ -17,6 +17,7 @@ from matplotlib.ticker import (
 from lihr_utils.report.style import colour
 from lihr_utils.runs.run import Run
 
+TRAINING_LINE: dict[str, Any] = {"linestyle": (0, (4, 2)), "linewidth": 1.0}
 _CENTRED: dict[str, Any] = {"ha": "center", "va": "center", "color": "#777777"}
 
 

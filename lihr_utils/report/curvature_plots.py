@@ -122,7 +122,7 @@ Density = tuple[ArrayLike, ArrayLike]
 @styled
 def densities(pairs: Mapping[str, Sequence[tuple[str, Density]]]) -> Figure:
     """In each panel, a reference density as bars and an estimate of it as a line."""
-    figure, all_axes = panels(len(pairs), height=3.4)
+    figure, all_axes = panels(len(pairs), height=3.2, across=2)
     for axes, (title, pair) in zip(all_axes, pairs.items(), strict=True):
         axes.set(title=title, xlabel="eigenvalue", ylabel="share of the eigenvalues")
         if not pair:

@@ -10,8 +10,9 @@ from lihr_utils.methods import METHODS
 from lihr_utils.profiles import Profile
 from lihr_utils.runs.config import RunConfig
 from lihr_utils.runs.run import Run
-from lihr_utils.tasks.audit import leakage
-from lihr_utils.tasks.modular import OPERATIONS
+from lihr_utils.tasks.audit import leaked_share
+from lihr_utils.tasks.catalogue import task_title
+from lihr_utils.tasks.task import Task
 
 METHOD_LABELS = {
     "weight_decay": "Weight decay",
@@ -32,9 +33,19 @@ def seeds_text(seeds: Sequence[int]) -> str:
 
 
 class Arm:
-    """A method, and the settings in which it departs from the profile."""
+    """A method, and the settings in which it departs from the profile.
 
-    def __init__(self, method: str, label: str | None = None, **changes: Any) -> None:
+    `only_on` keeps it to some of a grid's tasks.
+    """
+
+    def __init__(
+        self,
+        method: str,
+        label: str | None = None,
+        only_on: Sequence[str] | None = None,
+        **changes: Any,
+    ) -> None:
+        self.only_on = only_on
         self.method, self.changes = known_name("method", method, METHODS), changes
         name = METHOD_LABELS.get(self.method, self.method)
         self.label = label or ", ".join([name, *(f"{k}={v}" for k, v in changes.items())])
@@ -46,32 +57,40 @@ class Arm:
 @dataclass(frozen=True)
 class Grid:
     profile: Profile
-    tasks: Sequence[str]
+    tasks: Sequence[Any]
+    """Names, or `Task`s."""
     arms: Sequence[Arm]
     seeds: Sequence[int]
     look_up: Callable[[RunConfig], Run]
 
-    def cells(self) -> Iterator[tuple[str, Arm]]:
-        return ((task, arm) for task in self.tasks for arm in self.arms)
+    def arms_on(self, task: str) -> list[Arm]:
+        return [arm for arm in self.arms if arm.only_on is None or task in arm.only_on]
 
-    def configs(self, task: str, arm: Arm) -> list[RunConfig]:
+    def cells(self) -> Iterator[tuple[str, Arm]]:
+        return ((task, arm) for task in self.tasks for arm in self.arms_on(task))
+
+    def configs(self, task: str | Task, arm: Arm) -> list[RunConfig]:
         return [self.profile.config(task, arm.method, seed, **arm.changes) for seed in self.seeds]
 
-    def runs(self, task: str, arm: Arm) -> list[Run]:
+    def runs(self, task: str | Task, arm: Arm) -> list[Run]:
         """Return a run for each seed; one that the store lacks has the status "not run"."""
         return [self.look_up(config) for config in self.configs(task, arm)]
 
-    def label(self, task: str, arm: Arm) -> str:
+    def splits(self, task: str) -> list[Task]:
+        """Return the task's data under each seed."""
+        return [config.build_task() for config in self.configs(task, Arm("weight_decay"))]
+
+    def label(self, task: str | Task, arm: Arm) -> str:
         """Name an arm. One that shows the model held-out inputs says so, and how often."""
         configs = self.configs(task, arm)
         if configs[0].settings.get("partners") != "orbit":
             return arm.label
-        share = fmean(leakage(c.build_task(), "orbit").held_out for c in configs)
+        share = fmean(leaked_share(c.build_task()) for c in configs)
         return f"{arm.label} (leaks {share:.0%})"
 
-    def title(self, task: str) -> str:
-        p = self.configs(task, self.arms[0])[0].settings["p"]
-        return f"{OPERATIONS[task].formula} (mod {p})"
+    def title(self, task: str | Task) -> str:
+        settings = self.configs(task, Arm("weight_decay"))[0].settings
+        return task_title(settings["task"]) + (f" (mod {settings['p']})" if "p" in settings else "")
 
     def provenance(self) -> str:
         """Name the seeds, and the hardware on which the stored runs were trained."""

@@ -13,10 +13,10 @@ from lihr_utils.report.grid import seeds_text
 from lihr_utils.report.summaries import NOT_RUN, last_step
 from lihr_utils.runs.curve import METRICS
 from lihr_utils.runs.measurements import Measurement, MeasuringJob
-from lihr_utils.runs.planning import memory_needed
 from lihr_utils.runs.progress import duration
 from lihr_utils.runs.run import Run
 from lihr_utils.runs.screen import Screen
+from lihr_utils.runs.sizing import memory_needed
 from lihr_utils.runs.store import Store
 from lihr_utils.runs.workers import count_workers, run_jobs
 

@@ -1,7 +1,7 @@
 """The values that the paper prints, to be shown beside ours.
 
-paper_tables.csv holds Tables 1, 4 and 7 of Zhang, Zhang, Liu and Ré (2025). docs/deviations.md
-says how the rows of Table 1 and the method of Table 7 were identified.
+paper_tables.csv holds Tables 1, 2 and 4 to 7 of Zhang, Zhang, Liu and Ré (2025).
+docs/deviations.md says how the rows of Table 1 and the method of Table 7 were identified.
 """
 
 import csv
@@ -20,11 +20,22 @@ def _rows() -> dict[tuple[int, str, str, float | None], dict[str, str]]:
         }
 
 
+def paper_mean(table: int, task: str, method: str) -> float | None:
+    row = _rows().get((table, task, method, None))
+    return None if row is None else float(row["mean"])
+
+
+def paper_tasks(table: int) -> list[str]:
+    return list(dict.fromkeys(task for number, task, *_ in _rows() if number == table))
+
+
 def paper_cell(table: int, task: str, method: str, alpha: float | None = None) -> str:
     row = _rows().get((table, task, method, alpha))
     if row is None:
         return NO_VALUE
     if not row["mean"]:
         return "did not grok"
-    digits = 1 if table == 1 else 0
+    if row["mean"].startswith("≤"):
+        return row["mean"]
+    digits = 0 if table in (4, 7) else 1
     return f"{float(row['mean']):,.{digits}f} ± {float(row['std']):,.{digits}f}"

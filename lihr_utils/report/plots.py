@@ -1,7 +1,6 @@
 """Figures of runs. Every seed is drawn; nothing is smoothed or averaged away."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -9,6 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from lihr_utils.report.axes import (
+    TRAINING_LINE,
     accuracy_axes,
     draw_curves,
     key,
@@ -21,8 +21,6 @@ from lihr_utils.report.style import PARTNER_LINES, colour, panels, styled
 from lihr_utils.report.summaries import last_step, mean_steps
 from lihr_utils.runs.run import Run
 
-_TRAINING: dict[str, Any] = {"linestyle": (0, (4, 2)), "linewidth": 1.0}
-
 
 def _mark_grokking(axes: Axes, runs: Sequence[Run]) -> None:
     for run in runs:
@@ -31,7 +29,7 @@ def _mark_grokking(axes: Axes, runs: Sequence[Run]) -> None:
 
 
 def _split_keys() -> list[Line2D]:
-    return [key("training", **_TRAINING), key("held-out"), key("first at 99%", lw=1, ls=":")]
+    return [key("training", **TRAINING_LINE), key("held-out"), key("first at 99%", lw=1, ls=":")]
 
 
 @styled
@@ -40,7 +38,7 @@ def anatomy(grid: Grid, task: str, arm: Arm) -> Figure:
     figure, (accuracy, loss, norm) = panels(3, height=3.2)
     runs = grid.runs(task, arm)
     for axes, metric in ((accuracy, "acc"), (loss, "loss")):
-        draw_curves(axes, runs, f"train_{metric}", **_TRAINING)
+        draw_curves(axes, runs, f"train_{metric}", **TRAINING_LINE)
         draw_curves(axes, runs, f"test_{metric}")
     draw_curves(norm, runs, "weight_norm")
     for axes in (accuracy, loss, norm):
@@ -63,7 +61,7 @@ def training_curves(grid: Grid, task: str, arms_by_title: Mapping[str, Sequence[
     for axes, (title, arms) in zip(all_axes, arms_by_title.items(), strict=True):
         for arm in arms:
             runs = grid.runs(task, arm)
-            draw_curves(axes, runs, "train_acc", **_TRAINING)
+            draw_curves(axes, runs, "train_acc", **TRAINING_LINE)
             draw_curves(axes, runs, "test_acc")
             _mark_grokking(axes, runs)
             keys.append(key(grid.label(task, arm), colour(arm.method)))

@@ -2,6 +2,7 @@
 
 import csv
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 import jupytext
@@ -18,12 +19,16 @@ def listed_runs(folders: Folders, sources: list[Path]) -> tuple[set[str], set[st
     """Return the ids of the runs that these notebooks drew from, and of those that they lacked."""
     stored: set[str] = set()
     missing: set[str] = set()
-    for source in sources:
-        path = folders.tables / f"{RUN_LIST_PREFIX}{source.stem[:2]}.csv"
-        with path.open(encoding="utf-8") as file:
-            for row in csv.DictReader(file):
-                (missing if row["status"] == "not run" else stored).add(row["run"])
+    for row in _listed(folders, RUN_LIST_PREFIX, sources):
+        (missing if row["status"] == "not run" else stored).add(row["run"])
     return stored, missing
+
+
+def _listed(folders: Folders, prefix: str, sources: list[Path]) -> Iterator[dict[str, str]]:
+    for source in sources:
+        for path in folders.tables.glob(f"{prefix}{source.stem[:2]}*.csv"):
+            with path.open(encoding="utf-8") as file:
+                yield from csv.DictReader(file)
 
 
 def publish_runs(folders: Folders, ids: set[str]) -> int:
@@ -54,15 +59,11 @@ def publish_measurements(folders: Folders, sources: list[Path]) -> int:
     """Copy the measurements that these notebooks drew from."""
     assert folders.committed_runs is not None
     count = 0
-    for source in sources:
-        for path in folders.tables.glob(f"{MEASUREMENT_LIST_PREFIX}{source.stem[:2]}*.csv"):
-            with path.open(encoding="utf-8") as file:
-                names = [row["file"] for row in csv.DictReader(file)]
-            for name in names:
-                local, target = folders.runs / name, folders.committed_runs / name
-                if _is_sound(local) and not _is_sound(target):
-                    write_atomically(target, local.read_bytes())
-                    count += 1
+    for row in _listed(folders, MEASUREMENT_LIST_PREFIX, sources):
+        local, target = folders.runs / row["file"], folders.committed_runs / row["file"]
+        if _is_sound(local) and not _is_sound(target):
+            write_atomically(target, local.read_bytes())
+            count += 1
     return count
 
 

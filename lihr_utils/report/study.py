@@ -22,6 +22,7 @@ from lihr_utils.runs.run import Run
 from lihr_utils.runs.screen import in_notebook, open_screen, relay_warnings
 from lihr_utils.runs.store import Store
 from lihr_utils.runs.sweep import Plan
+from lihr_utils.tasks.task import Task
 
 UNASKED_SECONDS = 20 * 60
 RUN_LIST_PREFIX, MEASUREMENT_LIST_PREFIX = "runs_", "measurements_"
@@ -55,7 +56,7 @@ class Study:
         self._runs: dict[str, Run] = {}
 
     def grid(
-        self, tasks: Sequence[str], arms: Sequence[Arm], seeds: Sequence[int] | None = None
+        self, tasks: Sequence[str | Task], arms: Sequence[Arm], seeds: Sequence[int] | None = None
     ) -> Grid:
         return Grid(self.profile, tasks, arms, seeds or self.profile.seeds, self._look_up)
 
@@ -65,15 +66,10 @@ class Study:
         return run
 
     def run(self, name: str, *grids: Grid) -> None:
-        """Train what the grids lack of the profile's methods, and list every run in a CSV file."""
-        configs = [
-            config
-            for grid in grids
-            for task, arm in grid.cells()
-            if arm.method in self.profile.methods
-            for config in grid.configs(task, arm)
-        ]
-        plan = Plan(configs, self.store, self.workers, self.device, only_looking=not self.train)
+        """Train what the store lacks of the profile's methods, and list every run in a CSV file."""
+        configs = [c for grid in grids for cell in grid.cells() for c in grid.configs(*cell)]
+        wanted = [config for config in configs if config.method in self.profile.methods]
+        plan = Plan(wanted, self.store, self.workers, self.device, only_looking=not self.train)
         with open_screen() as screen:
             screen.line(plan.summary())
             if self.train == "auto" and plan.longest_seconds > UNASKED_SECONDS:
@@ -87,7 +83,8 @@ class Study:
                 screen.line('Training is off, so the remaining runs read "not run".')
         if failed := [run for run in plan.runs() if run.error]:
             raise RuntimeError(f"{len(failed)} run(s) failed; the others are stored. {failed[0]}")
-        self._list(RUN_LIST_PREFIX + name, tables.runs_table(*grids))
+        runs = [self._look_up(config) for config in configs]
+        self._list(RUN_LIST_PREFIX + name, tables.runs_table(runs))
 
     def measure(self, name: str, wanted: Sequence[Measurement]) -> Measured:
         """Make the measurements that the store lacks, and list all of them in a CSV file."""

@@ -9,12 +9,12 @@ from lihr_utils.runs.run import Run
 NOT_RUN = "not run"
 
 
-def _spread(values: Sequence[float], digits: int) -> str:
+def spread(values: Sequence[float], digits: int) -> str:
     mean = f"{fmean(values):,.{digits}f}"
     return f"{mean} ± {stdev(values):,.{digits}f}" if len(values) > 1 else mean
 
 
-def _each(cells: Sequence[str]) -> str:
+def each_seed(cells: Sequence[str]) -> str:
     if len(cells) > 1 and len(set(cells)) == 1:
         return cells[0] if cells[0] in (NOT_RUN, "—") else f"{cells[0]} (all)"
     return "; ".join(cells)
@@ -30,7 +30,7 @@ def steps_cell(
     """Give mean ± standard deviation where every seed got there, and otherwise each seed."""
     steps = [run.steps_to(accuracy) for run in runs]
     if None not in steps and all(run.status != "diverged" for run in runs):
-        return _spread([step / unit for step in steps if step is not None], digits)
+        return spread([step / unit for step in steps if step is not None], digits)
 
     def single(run: Run, step: int | None) -> str:
         if step is not None:
@@ -39,7 +39,7 @@ def steps_cell(
             return f"> {last_step(run) / unit:,.{digits}f}"
         return run.status
 
-    return _each([single(run, step) for run, step in zip(runs, steps, strict=True)])
+    return each_seed([single(run, step) for run, step in zip(runs, steps, strict=True)])
 
 
 def ratio_cell(runs: Sequence[Run], base: Sequence[Run]) -> str:
@@ -53,8 +53,8 @@ def ratio_cell(runs: Sequence[Run], base: Sequence[Run]) -> str:
 def cost_cell(runs: Sequence[Run], cost: Callable[[dict[str, float]], float]) -> str:
     costs = [run.cost_to_grok for run in runs]
     if None not in costs:
-        return _spread([cost(each) for each in costs if each is not None], 0)
-    return _each(["—" if each is None else f"{cost(each):,.0f}" for each in costs])
+        return spread([cost(each) for each in costs if each is not None], 0)
+    return each_seed(["—" if each is None else f"{cost(each):,.0f}" for each in costs])
 
 
 def held_cell(runs: Sequence[Run]) -> str:

@@ -8,8 +8,9 @@ from lihr_utils.report.grid import Arm, Grid
 from lihr_utils.report.paper import NO_VALUE, paper_cell
 from lihr_utils.report.summaries import cost_cell, held_cell, ratio_cell, steps_cell
 from lihr_utils.runs.curve import PASSES, TIMES
+from lihr_utils.runs.run import Run
 from lihr_utils.tasks.audit import leakage
-from lihr_utils.tasks.modular import OPERATIONS
+from lihr_utils.tasks.catalogue import task_title
 from lihr_utils.tasks.partners import PARTNER_RULES
 from lihr_utils.tasks.task import Task
 
@@ -21,7 +22,7 @@ def steps_table(grid: Grid) -> pd.DataFrame:
         runs = grid.runs(task, arm)
         rows.append(
             {
-                "Task": OPERATIONS[task].formula,
+                "Task": task_title(task),
                 "Method": grid.label(task, arm),
                 "Steps to 99%": steps_cell(runs),
                 "Paper": NO_VALUE if arm.changes else paper_cell(4, task, arm.method),
@@ -39,7 +40,7 @@ def ratio_table(grid: Grid, base: Arm) -> pd.DataFrame:
     """Steps in units of the base's, beside the paper's Table 1."""
     return pd.DataFrame(
         {
-            "Task": OPERATIONS[task].formula,
+            "Task": task_title(task),
             "Method": grid.label(task, arm),
             "Ours": ratio_cell(grid.runs(task, arm), grid.runs(task, base)),
             "Paper": paper_cell(1, task, arm.method),
@@ -57,7 +58,7 @@ def alpha_table(grid: Grid) -> pd.DataFrame:
         in_paper = (alpha < 1) == (sigma > 0)
         rows.append(
             {
-                "Task": OPERATIONS[task].formula,
+                "Task": task_title(task),
                 "α": f"{alpha:g}",
                 "σ": f"{sigma:g}",
                 "Steps to 99%": steps_cell(runs),
@@ -82,7 +83,7 @@ def leakage_table(tasks: Sequence[Task], draws: int) -> pd.DataFrame:
     reports = ((t, rule, leakage(t, rule, draws)) for t in tasks for rule in PARTNER_RULES)
     return pd.DataFrame(
         {
-            "Task": OPERATIONS[task.name].formula,
+            "Task": task_title(task.name),
             "Partners": rule,
             "Are held out": f"{report.held_out:.1%}",
             "Held-out inputs reached": f"{report.held_out_reached:.1%}",
@@ -93,9 +94,8 @@ def leakage_table(tasks: Sequence[Task], draws: int) -> pd.DataFrame:
     )
 
 
-def runs_table(*grids: Grid) -> pd.DataFrame:
+def runs_table(runs: Sequence[Run]) -> pd.DataFrame:
     """One row of plain numbers for each run."""
-    runs = {run.id: run for grid in grids for cell in grid.cells() for run in grid.runs(*cell)}
     settings = ["task", "p", "method", "alpha", "sigma", "partners", "seed", "max_steps"]
     outcome = ["steps", "steps_to_95", "steps_to_99", "steps_to_100", "held"]
     return pd.DataFrame(
@@ -105,7 +105,7 @@ def runs_table(*grids: Grid) -> pd.DataFrame:
             | {name: run.record.get("outcome", {}).get(name) for name in outcome}
             | {f"{name}_to_99": (run.cost_to_grok or {}).get(name) for name in PASSES + TIMES}
             | {"hardware": run.record.get("machine", {}).get("hardware")}
-            for run in runs.values()
+            for run in {run.id: run for run in runs}.values()
         ],
         dtype=object,
     )

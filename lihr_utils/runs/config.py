@@ -5,31 +5,52 @@ import json
 import re
 import warnings
 from collections.abc import Iterable
-from functools import lru_cache
 from typing import Any, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from lihr_utils.checks import known_name
 from lihr_utils.methods import METHODS
+from lihr_utils.models.catalogue import SIZED_BY_SETTINGS, is_pretrained, read_model
+from lihr_utils.models.pretrained import is_folder, resolve_revision
 from lihr_utils.settings import Settings, above_zero, at_least_zero, whole
-from lihr_utils.tasks.modular import OPERATIONS, modular_task, training_size
+from lihr_utils.tasks.catalogue import (
+    TASK_SETTINGS,
+    TASKS,
+    least_training_size,
+    named_task,
+    task_defaults,
+)
+from lihr_utils.tasks.modular import OPERATIONS
 from lihr_utils.tasks.partners import PARTNER_RULES
 from lihr_utils.tasks.task import Task
+from lihr_utils.tasks.text import GROUPS
 
 NUMERICS_VERSION = 1
 """Raise this when a change moves what any config trains to; the golden runs tell you when."""
 
-DEFAULT_P = 97
 METHOD_SETTINGS = sorted({name for m in METHODS.values() for name in (*m.defaults, *m.fixed)})
 _NAMES: dict[str, Iterable[str]] = {
-    "task": OPERATIONS,
+    "task": TASKS,
+    "group": GROUPS,
     "method": METHODS,
     "partners": PARTNER_RULES,
-    "model": ["transformer"],
     "optimizer": ["adamw"],
+    "precision": ["float32", "bfloat16"],
 }
-_cached_modular_task = lru_cache(maxsize=16)(modular_task)
+_SIZES = ["width", "layers", "heads"]
+_LANGUAGE_SETTINGS = ["lora_rank", "lora_alpha", "gradient_checkpointing"]
+MODEL_SETTINGS = [*_SIZES, *_LANGUAGE_SETTINGS, "init_std", "revision"]
+_NOT_IN_THE_ID = ["max_steps", "checkpoint_every", "keep_weights"]
+_NOT_IN_THE_ID += ["micro_batch_size", "gradient_checkpointing"]  # these fit a run to a machine
+
+
+def model_settings(model: str | dict[str, Any]) -> list[str]:
+    """List those of `MODEL_SETTINGS` that a model takes."""
+    sizes = _SIZES if model in SIZED_BY_SETTINGS else []
+    if model == "transformer":
+        return sizes
+    return [*sizes, *_LANGUAGE_SETTINGS, "revision" if is_pretrained(model) else "init_std"]
 
 
 class RunConfig(Settings):
@@ -45,12 +66,19 @@ class RunConfig(Settings):
     task: str | Task = Field("add", description="a task's name or a Task")
     p: int | None = Field(None, description="a whole number")
     train_fraction: float | None = Field(None, description="a number between 0 and 1")
+    group: str | None = None
+    train_graphs: int | None = whole(None, 1, 20_000)
+    test_graphs: int | None = whole(None, 1, 20_000)
     split_seed: int | None = whole(None, 0, 2**63 - 1)
 
-    model: str = "transformer"
-    width: int = whole(128, 1, 2048)
-    layers: int = whole(2, 1, 24)
-    heads: int = whole(4, 1, 64)
+    model: str | dict[str, Any] = "transformer"
+    width: int = whole(128, 1, 16_384)
+    layers: int = whole(2, 1, 128)
+    heads: int = whole(4, 1, 128)
+    init_std: float | None = above_zero(None)
+    revision: str | None = Field(None, min_length=1, description="a branch, tag or commit")
+    lora_rank: int | None = whole(None, 1, 4096)
+    lora_alpha: float | None = above_zero(None)
 
     method: str = "weight_decay"
     alpha: float | None = Field(None, ge=0, le=1, description="a number in [0, 1]")
@@ -72,7 +100,14 @@ class RunConfig(Settings):
     eval_every: int = whole(100, 1, 10_000_000)
     fixed_budget: bool = Field(False, description="true or false")
     checkpoint_every: int | None = whole(None, 1, 10_000_000)
+    keep_weights: bool = Field(True, description="true or false")
     seed: int = whole(0, 0, 2**63 - 1)
+
+    precision: str = "float32"
+    micro_batch_size: int | None = whole(None, 1, 65_536)
+    gradient_checkpointing: bool = Field(False, description="true or false")
+
+    _read_model = field_validator("model", mode="before")(read_model)
 
     @field_validator(*_NAMES, mode="before")
     @classmethod
@@ -84,49 +119,98 @@ class RunConfig(Settings):
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
-        if self.width % self.heads:
-            raise ValueError(f"width={self.width}: must be a multiple of heads={self.heads}.")
-        if isinstance(self.task, Task):
-            for name in ("p", "train_fraction", "split_seed"):
-                if (value := getattr(self, name)) is not None:
-                    raise ValueError(f"{name}={value}: leave it out, since a Task has its split.")
-            size = len(self.task.train_inputs)
-        else:
-            size = training_size(self.task, self.settings["p"], self.settings["train_fraction"])
+        size = self._check_task()
         if self.method == "grok_transfer" and size < 2:
             raise ValueError("grok_transfer needs two training inputs, to cut a validation split.")
+        self._check_model()
         self._warn_of_unused_settings()
         return self
 
+    def _check_task(self) -> int:
+        own = isinstance(self.task, Task)
+        takes = [] if own else [*self._task_settings, "split_seed"]
+        for name in (*TASK_SETTINGS, "split_seed"):
+            if (value := getattr(self, name)) is not None and name not in takes:
+                why = "a Task has its split" if own else f"{self.task} takes {', '.join(takes)}"
+                raise ValueError(f"{name}={value}: leave it out, since {why}.")
+        if isinstance(self.task, Task):
+            return len(self.task.train_inputs)
+        return least_training_size(self.task, self._task_settings)
+
+    def _check_model(self) -> None:
+        if self.model in SIZED_BY_SETTINGS:
+            rotary = self.model != "transformer"  # rotary positions pair up a head's dimensions
+            if self.width % (self.heads * (1 + rotary)):
+                twice = "twice " * rotary
+                raise ValueError(
+                    f"width={self.width}: must be a multiple of {twice}heads={self.heads}."
+                )
+        if self.lora_alpha is not None and self.lora_rank is None:
+            raise ValueError(f"lora_alpha={self.lora_alpha}: give lora_rank too.")
+        if self.method == "grok_transfer" and (is_pretrained(self.model) or self.lora_rank):
+            raise ValueError("grok_transfer needs a model that trains from scratch, without LoRA.")
+        wordless = (
+            self.task.words is None if isinstance(self.task, Task) else self.task in OPERATIONS
+        )
+        if wordless and is_pretrained(self.model):
+            raise ValueError(
+                f"model={self.model!r} is taken for a pretrained one, which reads text. Use a text "
+                "task, such as text_add, or a Task with words."
+            )
+
     def _warn_of_unused_settings(self) -> None:
-        method = METHODS[self.method]
-        unused = [
-            f"{name}={value!r}"
-            for name in METHOD_SETTINGS
-            if (value := getattr(self, name)) not in (None, method.fixed.get(name))
-            and name not in method.defaults
-        ]
-        if unused:
-            warnings.warn(f"method={self.method!r} ignores {', '.join(unused)}.", stacklevel=5)
+        method, fields = METHODS[self.method], type(self).model_fields
+        unused = {
+            f"method={self.method!r}": {
+                name: method.fixed.get(name)
+                for name in METHOD_SETTINGS
+                if name not in method.defaults
+            },
+            f"model={self.model!r}": {
+                name: fields[name].default
+                for name in MODEL_SETTINGS
+                if name not in model_settings(self.model)
+            },
+        }
+        for owner, harmless in unused.items():
+            given = {name: getattr(self, name) for name in harmless}
+            if ignored := [f"{k}={v!r}" for k, v in given.items() if v not in (None, harmless[k])]:
+                warnings.warn(f"{owner} ignores {', '.join(ignored)}.", stacklevel=5)
+
+    @property
+    def _task_settings(self) -> dict[str, Any]:
+        assert isinstance(self.task, str)
+        given = {name: value for name, value in self if value is not None}
+        return {name: given.get(name, value) for name, value in task_defaults(self.task).items()}
 
     @property
     def settings(self) -> dict[str, Any]:
-        """The settings that this run really uses, with every default filled in."""
+        """The settings that this run really uses, with every default filled in.
+
+        For a pretrained model, this finds its revision, which may take the Hugging Face Hub.
+        """
         method = METHODS[self.method]
         given = {name: value for name, value in self if value is not None}
-        used = {name: value for name, value in given.items() if name not in METHOD_SETTINGS}
+        unused = {*METHOD_SETTINGS, *MODEL_SETTINGS} - {*model_settings(self.model)}
+        used = {name: value for name, value in given.items() if name not in unused}
         used |= {name: given.get(name, default) for name, default in method.defaults.items()}
         used |= method.fixed
         if used.get("alpha") == 0:
             used.pop("partners")
             used.pop("candidates", None)
+        if "lora_rank" in used:
+            used.setdefault("lora_alpha", float(used["lora_rank"]))
+        if is_pretrained(self.model):
+            used["revision"] = resolve_revision(used["model"], self.revision)
         if isinstance(self.task, Task):
             used |= {"task": self.task.name, "task_data": self.task.data_fingerprint}
             if uses_group(used):
                 used["task_transform"] = self.task.transform_fingerprint
             return used
-        fraction = OPERATIONS[self.task].train_fraction
-        return {"p": DEFAULT_P, "train_fraction": fraction, "split_seed": self.seed} | used
+        used = self._task_settings | {"split_seed": self.seed} | used
+        if not uses_group(used):
+            used.pop("group", None)
+        return used
 
     @property
     def trajectory_id(self) -> str:
@@ -135,8 +219,10 @@ class RunConfig(Settings):
         defaults = {name: field.default for name, field in type(self).model_fields.items()}
         defaults |= {**method.defaults, **method.fixed, "task": None, "method": None}
         identity = {k: v for k, v in self.settings.items() if v != defaults.get(k)}
-        for name in ("max_steps", "checkpoint_every"):
+        for name in _NOT_IN_THE_ID:
             identity.pop(name, None)
+        if is_pretrained(self.model) and is_folder(identity["model"]):
+            identity["model"] = "folder"  # its revision says what is in it, wherever it lies
         text = json.dumps(identity | {"numerics": NUMERICS_VERSION}, sort_keys=True)
         task = re.sub(r"[^a-z0-9]+", "_", identity["task"].lower())[:24]
         return f"{task}-{self.method}-{hashlib.sha256(text.encode()).hexdigest()[:12]}"
@@ -148,10 +234,8 @@ class RunConfig(Settings):
     def build_task(self) -> Task:
         if isinstance(self.task, Task):
             return self.task
-        used = self.settings
-        return _cached_modular_task(
-            self.task, used["p"], used["train_fraction"], used["split_seed"]
-        )
+        seed = self.seed if self.split_seed is None else self.split_seed
+        return named_task(self.task, seed, **self._task_settings)
 
 
 def uses_group(settings: dict[str, Any]) -> bool:

@@ -1,5 +1,6 @@
 """The files of a stored run. Each carries a checksum, and nothing is unpickled."""
 
+import base64
 import csv
 import hashlib
 import io
@@ -8,8 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import safetensors
 import safetensors.torch
+import torch
 from torch import Tensor
 
 from lihr_utils.files import write_atomically
@@ -34,6 +37,15 @@ class Record:
 
 def checkpoint_name(step: int | str) -> str:
     return f"step-{step}.safetensors"
+
+
+def pack_bits(bits: Tensor) -> str:
+    return base64.b64encode(np.packbits(bits.numpy()).tobytes()).decode()
+
+
+def unpack_bits(text: str, count: int) -> Tensor:
+    packed = np.frombuffer(base64.b64decode(text), np.uint8)
+    return torch.from_numpy(np.unpackbits(packed, count=count)).bool()
 
 
 def write_record(folder: Path, fields: dict[str, Any], curve: list[Row]) -> None:

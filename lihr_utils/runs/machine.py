@@ -65,7 +65,8 @@ def training_numerics(threads: int) -> Iterator[None]:
         torch.set_default_dtype(callers_dtype)
 
 
-def describe_machine(device: torch.device) -> dict[str, Any]:
+def describe_machine(device: torch.device, language_model: bool = False) -> dict[str, Any]:
+    libraries = ("transformers", "peft", "networkx") if language_model else ()
     return {
         "device": device.type,
         "hardware": torch.cuda.get_device_name(device) if device.type == "cuda" else _cpu_name(),
@@ -74,6 +75,7 @@ def describe_machine(device: torch.device) -> dict[str, Any]:
         "python": platform.python_version(),
         "torch": str(torch.__version__),
         "numpy": np.__version__,
+        **{name: metadata.version(name) for name in libraries},
         **_project_version(),
     }
 

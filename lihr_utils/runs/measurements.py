@@ -1,6 +1,7 @@
 """Measurements of a stored run's checkpoints, stored so that figures need no weights."""
 
 import hashlib
+import inspect
 import json
 import time
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 from filelock import FileLock, Timeout
 
+from lihr_utils.runs import measures
 from lihr_utils.runs.formats import DamagedError, read_measurement, write_measurement
 from lihr_utils.runs.machine import describe_machine, training_numerics
 from lihr_utils.runs.measures import MEASURES_VERSION, Measure
@@ -34,6 +36,8 @@ class Measurement:
         if run.status in ("grokked", "censored"):
             # A run that is trained again has another finishing time, and its own measurements.
             identity = [MEASURES_VERSION, run.record["finished"], settings]
+            if measure.__module__ != measures.__name__:
+                identity.append(inspect.getsource(measure).strip())  # a cell has no version
             digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:12]
             name = f"{measure.__name__}-{self.step}-{digest}.json"
             self.path = Path(*run.id.rsplit("-", 1), "measurements", name)

@@ -1,5 +1,6 @@
 """The slow measurements of the notebooks. Each maps a model and its settings to named numbers."""
 
+import dataclasses
 import math
 import statistics
 import time
@@ -17,9 +18,11 @@ from lihr_utils.curvature.objective import LossFn
 from lihr_utils.curvature.sharpness import average_sharpness, worst_sharpness
 from lihr_utils.curvature.spectrum import positive_form, slq, top_eigenvalues
 from lihr_utils.curvature.traces import trace
+from lihr_utils.models.transformer import Transformer
 from lihr_utils.randomness import keyed_generator
+from lihr_utils.runs.building import initial_model
 from lihr_utils.runs.subject import Subject, cross_entropy, error_rate
-from lihr_utils.runs.trainer import initial_model
+from lihr_utils.tasks.text import GROUPS
 
 MEASURES_VERSION = 1
 """Raise this when a change moves any measurement; the golden values tell you when."""
@@ -131,6 +134,7 @@ def sharpness(
 ) -> Values:
     """Every measure of notebook 08, after rescalings that change no prediction."""
     model = subject.model
+    assert isinstance(model, Transformer)
     model.rescale(value_scale, logit_scale)
     chunks, batches = subject.batches(PROBE_BATCH, examples), subject.batches(m, examples)
     values = _with_error("trace", trace(Hessian(model, cross_entropy(), chunks), probes))
@@ -151,3 +155,27 @@ def sharpness(
         values[f"worst_inf{suffix}"] = worst_sharpness(*problem, rho_inf, "inf")
         values[f"worst_2{suffix}"] = worst_sharpness(*problem, rho_2, 2)
     return values
+
+
+def ood_sharpness(
+    subject: Subject,
+    examples: int,
+    m: int,
+    probes: int,
+    alpha: float,
+    rho_average: float,
+    rho_inf: float,
+) -> Values:
+    """The out-of-domain error of a model on text arithmetic, and a few of its sharpnesses."""
+    model, chunks = subject.model, subject.batches(PROBE_BATCH, examples)
+    values = _with_error("trace", trace(Hessian(model, cross_entropy(), chunks), probes, sketch=0))
+    values["train_loss"] = _mean(subject, cross_entropy(), "train").value
+    values["error"] = _mean(subject, error_rate, "ood").value
+    # Every model meets the same partners, whichever group it was trained with.
+    for group in GROUPS:
+        mix = dataclasses.replace(subject, config=subject.config.replace(group=group)).mix("train")
+        estimate = invariant_trace(model, cross_entropy(alpha), chunks, mix, probes)
+        values |= _with_error(f"trace_{group}", estimate)
+    problem = model, cross_entropy(normalised=True), subject.batches(m, examples)
+    values |= _with_error("average_normalised", average_sharpness(*problem, rho_average, probes))
+    return values | {"worst_inf_normalised": worst_sharpness(*problem, rho_inf, "inf")}

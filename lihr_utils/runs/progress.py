@@ -23,6 +23,8 @@ def describe(config: RunConfig) -> str:
         words += [f"α={settings['alpha']:g}", f"σ={settings['sigma']:g}"]
     if "partners" in settings:
         words.append("orbit (leaks)" if settings["partners"] == "orbit" else settings["partners"])
+    if settings.get("group") == "lifted":
+        words.append("lifted")
     return f"{' '.join(words)}, seed {config.seed}"
 
 

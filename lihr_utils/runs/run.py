@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from lihr_utils.checks import whole_number
-from lihr_utils.models.transformer import Transformer
-from lihr_utils.randomness import keyed_default_generator
+from lihr_utils.models.answers import Model, load_stored_weights, stored_weights
+from lihr_utils.models.pretrained import is_folder
 from lihr_utils.runs import curve
+from lihr_utils.runs.building import build_model
 from lihr_utils.runs.config import NUMERICS_VERSION, RunConfig
 from lihr_utils.runs.formats import Record, checkpoint_name, write_tensors
 from lihr_utils.runs.machine import resolve_device, training_numerics
@@ -27,7 +28,8 @@ class Run:
     """The result of one config. `train`, `sweep` and `load_runs` make these.
 
     `status` is "grokked", "censored" (the budget ran out first), "diverged", "failed" (see
-    `error`) or "not run". `config` is None for a loaded run of a task that was defined in code.
+    `error`) or "not run". `config` is None for a loaded run of a task that was defined in code,
+    or of a model from a folder.
     """
 
     def __init__(
@@ -92,7 +94,7 @@ class Run:
 
         return pd.DataFrame(self._curve, columns=["step", *curve.METRICS, *curve.PASSES])
 
-    def model(self, step: int | None = None) -> Transformer:
+    def model(self, step: int | None = None) -> Model:
         """Return the model at `step` (default: the last), on the CPU and in eval mode.
 
         Where no checkpoint is stored, this trains up to that step again, and warns that it does.
@@ -120,12 +122,11 @@ class Run:
     def _folder(self) -> Path:
         return self._store.root.joinpath(*self.id.rsplit("-", 1))
 
-    def _checkpoint(self, step: int) -> tuple[Transformer, bool]:
+    def _checkpoint(self, step: int) -> tuple[Model, bool]:
         """Return the model at `step`, and whether it is a retrained one that left the record."""
         weights, notes = sound_tensors(self._folder / checkpoint_name(step)) or self._retrain(step)
-        with keyed_default_generator(0, "initialisation"):  # leaves the caller's generator alone
-            model = Transformer(**self.record["architecture"])
-        model.load_state_dict(weights)
+        model = build_model(self.record["architecture"], seed=0)
+        load_stored_weights(model, weights)
         return model.eval(), notes.get("replicate", False)
 
     def _check_retrainable(self, step: int) -> RunConfig:
@@ -134,7 +135,7 @@ class Run:
             raise ValueError(f"{missing}, and its numerics are superseded: it cannot be retrained.")
         if self.config is None:
             raise ValueError(
-                f"{missing}. Pass its config, with the Task, to train() and ask again."
+                f"{missing}. Pass its config, with its Task or folder, to train() and ask again."
             )
         return self.config
 
@@ -157,14 +158,14 @@ class Run:
                 trainer.step == step or (every and trainer.step % every == 0)
             ) and not path.exists():
                 try:
-                    write_tensors(path, trainer.model.state_dict(), notes())
+                    write_tensors(path, stored_weights(trainer.model), notes())
                 except OSError as error:
                     self._store.warn_once(f"Retrained weights are not stored: {error.strerror}.")
 
         with training_numerics(machine["threads"]):
             trainer = Trainer(config, device)
             trainer.run(keep, until=step)
-        return trainer.model.state_dict(), notes()
+        return stored_weights(trainer.model), notes()
 
 
 def load_runs(store: StoreLike) -> list[Run]:
@@ -177,5 +178,7 @@ def load_runs(store: StoreLike) -> list[Run]:
 
 def _config_of(record: Record) -> RunConfig | None:
     settings = record.fields["config"]
+    if "revision" in settings and is_folder(settings["model"]):
+        return None  # the folder may be gone, or hold another model by now
     # A task from a cell, or a setting from a later release, cannot be rebuilt from a record.
     return RunConfig(**settings) if settings.keys() <= RunConfig.model_fields.keys() else None

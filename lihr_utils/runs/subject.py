@@ -6,13 +6,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from lihr_utils.curvature.directions import Mix
 from lihr_utils.curvature.objective import LossFn
 from lihr_utils.curvature.sharpness import normalize_logits
-from lihr_utils.models.shared_prefixes import fast_logits
-from lihr_utils.models.transformer import Transformer
+from lihr_utils.models.answers import (
+    Model,
+    answer_logits,
+    answer_losses,
+    answer_tokens,
+    exact_matches,
+)
 from lihr_utils.runs.config import RunConfig
 from lihr_utils.tasks.partners import PARTNER_RULES, different_label_partners
 
@@ -22,14 +26,13 @@ Batch = tuple[Tensor, ...]
 
 @dataclass(frozen=True)
 class Subject:
-    model: Transformer
+    model: Model
     config: RunConfig
     device: torch.device
 
     def batches(self, size: int, examples: int | None = None, split: str = "train") -> list[Batch]:
         """Cut the first `examples` of a split, which is in random order, into batches."""
-        task = self.config.build_task()
-        x, y = (getattr(task, f"{split}_{part}")[:examples] for part in ("inputs", "labels"))
+        x, y = (part[:examples] for part in self.config.build_task().splits[split])
         return list(zip(x.to(self.device).split(size), y.to(self.device).split(size), strict=True))
 
     def mix(self, direction: str) -> Mix:
@@ -53,12 +56,13 @@ def cross_entropy(alpha: float = 0.0, normalised: bool = False, clip: float = ma
 
     def loss_fn(model: Any, batch: Batch) -> Tensor:
         inputs, labels, *partners = batch
-        logits = fast_logits(model, inputs, partners[0] if partners else None, alpha)
+        logits = answer_logits(model, inputs, labels, partners[0] if partners else None, alpha)
         logits = normalize_logits(logits) if normalised else logits
-        return F.cross_entropy(logits, labels, reduction="none").clamp(max=clip).mean()
+        return answer_losses(logits, answer_tokens(model, labels)).clamp(max=clip).mean()
 
     return loss_fn
 
 
 def error_rate(model: Any, batch: Batch) -> Tensor:
-    return (fast_logits(model, batch[0]).argmax(dim=-1) != batch[1]).double().mean()
+    correct = exact_matches(answer_logits(model, *batch[:2]), answer_tokens(model, batch[1]))
+    return (~correct).double().mean()

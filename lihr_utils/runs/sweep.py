@@ -10,10 +10,11 @@ import torch
 from lihr_utils.checks import whole_number
 from lihr_utils.runs.config import RunConfig
 from lihr_utils.runs.machine import resolve_device
-from lihr_utils.runs.planning import check_runnable, memory_needed, seconds_per_step
+from lihr_utils.runs.planning import check_runnable, seconds_per_step
 from lihr_utils.runs.progress import Progress, duration
 from lihr_utils.runs.run import Run
 from lihr_utils.runs.screen import Screen, open_screen
+from lihr_utils.runs.sizing import memory_needed
 from lihr_utils.runs.store import StoreLike, open_store
 from lihr_utils.runs.training import TrainingJob
 from lihr_utils.runs.workers import count_workers, run_jobs
@@ -104,7 +105,7 @@ class Plan:
             if not only_looking:
                 raise
             self.obstacle = str(error)
-        largest = max(map(memory_needed, self.remaining), default=1.0)
+        largest = max(map(memory_needed, [] if self.obstacle else self.remaining), default=1.0)
         self.workers = count_workers(workers, self.device, len(self.remaining), largest)
 
     @cached_property

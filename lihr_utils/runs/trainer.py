@@ -15,32 +15,25 @@ from torch.nn import functional as F
 from lihr_utils.methods import METHODS
 from lihr_utils.methods.grok_transfer import transfer_embedding
 from lihr_utils.methods.step import Step
-from lihr_utils.models.shared_prefixes import fast_logits
-from lihr_utils.models.transformer import Transformer
+from lihr_utils.models.answers import (
+    answer_logits,
+    answer_tokens,
+    exact_matches,
+    load_stored_weights,
+    losses_under,
+    stored_weights,
+    transferred_factor,
+)
+from lihr_utils.models.language import LanguageModel
 from lihr_utils.randomness import keyed_default_generator, keyed_generator
+from lihr_utils.runs.building import initial_model
 from lihr_utils.runs.config import RunConfig
 from lihr_utils.runs.curve import PASSES, TIMES, Row, diverged, last_step
+from lihr_utils.tasks.batches import draw_batch
 from lihr_utils.tasks.partners import PARTNER_RULES
 
 BETAS = (0.9, 0.98)
-EVALUATION_TOKENS = 8192
-
-
-def architecture(config: RunConfig) -> dict[str, Any]:
-    """Return the arguments of `Transformer` for a config."""
-    task, settings = config.build_task(), config.settings
-    return {
-        "vocab_size": task.vocab_size,
-        "num_classes": task.num_classes,
-        "length": task.length,
-        **{name: settings[name] for name in ("width", "layers", "heads", "dropout")},
-        "embedding_rank": settings.get("embedding_rank"),
-    }
-
-
-def initial_model(config: RunConfig) -> Transformer:
-    with keyed_default_generator(config.seed, "initialisation"):
-        return Transformer(**architecture(config))
+EVALUATION_TOKENS, LANGUAGE_MODEL_ROWS = 8192, 256
 
 
 class Trainer:
@@ -50,7 +43,9 @@ class Trainer:
         self.settings, self.seed, self.device = config.settings, config.seed, device
         self.task = config.build_task()
         self.model = initial_model(config).to(device)
-        self.parameters: list[Tensor] = list(self.model.parameters())
+        if isinstance(self.model, LanguageModel) and config.gradient_checkpointing:
+            self.model.checkpoint_gradients()
+        self.parameters: list[Tensor] = [w for w in self.model.parameters() if w.requires_grad]
         self.optimizer = torch.optim.AdamW(
             self.parameters, config.lr, BETAS, weight_decay=config.weight_decay, fused=True
         )
@@ -61,6 +56,7 @@ class Trainer:
         self.curve: list[Row] = []
         self.cost: dict[str, float] = dict.fromkeys(PASSES + TIMES, 0)
         self.pretraining: dict[str, float] | None = None
+        self._correct: dict[str, Tensor] = {}
 
     def run(self, after_step: Callable[[], None] = lambda: None, until: float = math.inf) -> None:
         """Train to the end, or to step `until`. `after_step` is also called at step 0."""
@@ -87,8 +83,7 @@ class Trainer:
     def next_step(self) -> Step:
         """Draw this step's batch and randomness, for a gradient rule."""
         generator = partial(keyed_generator, self.seed, step=self.step)
-        order = torch.randperm(len(self.task.train_inputs), generator=generator("batches"))
-        batch = order[: self.settings["batch_size"]]
+        batch = draw_batch(self.task, self.settings["batch_size"], self.seed, self.step)
         inputs, partner_generator = self.task.train_inputs[batch], generator("partners")
 
         def draw_partners() -> Tensor:
@@ -99,15 +94,24 @@ class Trainer:
             parameters=self.parameters,
             inputs=inputs.to(self.device),
             labels=self.task.train_labels[batch].to(self.device),
-            forward=self._counted_forward,
+            forward=self._losses,
             draw_partners=draw_partners,
             partner_generator=partner_generator,
             noise_generator=generator("noise", device=self.device),
+            rows_at_once=self.settings.get("micro_batch_size", len(batch)),
+            count_pass=self._count_pass,
         )
 
-    def _counted_forward(self, inputs: Tensor, partners: Tensor | None, alpha: float) -> Tensor:
+    def _losses(self, x: Tensor, labels: Tensor, partners: Tensor | None, alpha: float) -> Tensor:
+        with self._autocast():
+            return losses_under(self.model, x, labels, partners, alpha)
+
+    def _autocast(self) -> torch.autocast:
+        wanted = self.settings["precision"] == "bfloat16"
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=wanted)
+
+    def _count_pass(self) -> None:
         self.cost["gradient_passes" if torch.is_grad_enabled() else "forward_passes"] += 1
-        return fast_logits(self.model, inputs, partners, alpha)
 
     @contextmanager
     def _timed(self) -> Iterator[None]:
@@ -120,7 +124,7 @@ class Trainer:
         if "embedding_rank" in self.settings:
             with self._timed():
                 self.pretraining = transfer_embedding(
-                    self.model.get_parameter("embed.0.weight"),
+                    transferred_factor(self.model),
                     self.task.train_inputs,
                     self.task.train_labels,
                     self.seed,
@@ -129,31 +133,46 @@ class Trainer:
 
     @torch.no_grad()
     def _evaluate(self) -> None:
-        """Score the clean weights on clean inputs, and add a row to the curve."""
-        self.model.eval()
+        """Add a row to the curve."""
         row: Row = {"step": self.step}
-        row |= self.score("train", self.task.train_inputs, self.task.train_labels)
-        row |= self.score("test", self.task.test_inputs, self.task.test_labels)
+        splits = self.task.splits
+        for name in ("train", "test"):
+            row[f"{name}_loss"], correct = self.score(*splits[name])
+            row[f"{name}_acc"], self._correct[name] = int(correct.sum()) / len(correct), correct
         row["weight_norm"] = float(torch.nn.utils.get_total_norm(self.parameters))
         self.curve.append(row | {name: round(value, 3) for name, value in self.cost.items()})
         if diverged(self.curve):
             # The argmax of NaNs is class 0, which would pass for an accuracy.
             self.curve[-1] |= {"train_acc": math.nan, "test_acc": math.nan}
-        self.model.train()
 
     @torch.no_grad()
-    def score(self, split: str, inputs: Tensor, labels: Tensor) -> Row:
-        loss = correct = 0.0
+    def score(self, inputs: Tensor, labels: Tensor) -> tuple[float, Tensor]:
+        """Return the mean loss of the clean weights on clean inputs, and which they get right."""
         rows = EVALUATION_TOKENS // self.task.length
-        for x, y in zip(inputs.split(rows), labels.split(rows), strict=True):
-            logits, y = fast_logits(self.model, x.to(self.device)), y.to(self.device)
-            loss += float(F.cross_entropy(logits, y, reduction="sum"))
-            correct += int((logits.argmax(dim=-1) == y).sum())
-        return {f"{split}_loss": loss / len(inputs), f"{split}_acc": correct / len(inputs)}
+        if isinstance(self.model, LanguageModel):
+            rows = min(rows, LANGUAGE_MODEL_ROWS)
+        loss, correct = 0.0, torch.empty(len(inputs), dtype=torch.bool)
+        self.model.eval()
+        for part in self.task.by_length(inputs).split(rows):
+            x, y = inputs[part].to(self.device), labels[part].to(self.device)
+            with self._autocast():
+                logits, tokens = answer_logits(self.model, x, y), answer_tokens(self.model, y)
+            loss += float(F.cross_entropy(logits.flatten(0, 1), tokens.flatten(), reduction="sum"))
+            correct[part] = exact_matches(logits, tokens).cpu()
+        self.model.train()
+        return loss / len(inputs), correct
+
+    def correct_answers(self) -> dict[str, Tensor]:
+        """Say which inputs of each split the weights of the latest evaluation get right."""
+        known = self._correct
+        return {
+            name: known[name] if name in known else self.score(*split)[1]
+            for name, split in self.task.splits.items()
+        }
 
     def state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         """Return all that `restore` needs: tensors, and notes that fit in JSON."""
-        tensors = {f"model/{name}": value for name, value in self.model.state_dict().items()}
+        tensors = {f"model/{name}": value for name, value in stored_weights(self.model).items()}
         for index, moments in self.optimizer.state_dict()["state"].items():
             tensors |= {f"optimizer/{index}/{name}": value for name, value in moments.items()}
         names = ("step", "curve", "cost", "pretraining")
@@ -168,7 +187,7 @@ class Trainer:
                     weights[name] = value
                 case ["optimizer", index, name]:
                     moments.setdefault(int(index), {})[name] = value.clone()
-        self.model.load_state_dict(weights)
+        load_stored_weights(self.model, weights)
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": moments})
         self.step, self.cost, self.pretraining = notes["step"], notes["cost"], notes["pretraining"]
         # A smaller budget may have ended on an evaluation that this run would not have made.

@@ -10,6 +10,8 @@ import torch
 from filelock import Timeout
 
 from lihr_utils.files import write_atomically
+from lihr_utils.models.answers import stored_weights
+from lihr_utils.runs.building import architecture
 from lihr_utils.runs.config import NUMERICS_VERSION, RunConfig
 from lihr_utils.runs.curve import Row, last_step, outcome, own_stop
 from lihr_utils.runs.formats import (
@@ -17,14 +19,17 @@ from lihr_utils.runs.formats import (
     STATE,
     DamagedError,
     checkpoint_name,
+    pack_bits,
     write_record,
     write_tensors,
 )
 from lihr_utils.runs.machine import describe_machine, training_numerics
 from lihr_utils.runs.store import Store, budgets, set_aside, sound_record, sound_tensors
-from lihr_utils.runs.trainer import Trainer, architecture
+from lihr_utils.runs.trainer import Trainer
 
 SAVE_EVERY_SECONDS = 10.0
+WEIGHTS_A_SAVE = 1e7
+"""A larger model saves less often: one with a billion trainable weights, every 17 minutes."""
 REPORT_EVERY_SECONDS = 0.5
 LOCK_WAIT_SECONDS = 0.5
 
@@ -62,9 +67,11 @@ class _StoredTraining:
         self.store, self.config, self.report = store, config, report
         self.home = self.folder = store.folder(config)
         self.trainer = Trainer(config, device)
-        self.machine = describe_machine(device)
+        self.machine = describe_machine(device, config.model != "transformer")
         self.earlier_machines: list[dict[str, Any]] = []
         self.started = time.time()
+        weights = sum(weight.numel() for weight in self.trainer.parameters)
+        self.save_every = SAVE_EVERY_SECONDS * max(1, weights / WEIGHTS_A_SAVE)
         self.saved_at = self.reported_at = time.monotonic()
 
     def run(self) -> None:
@@ -112,16 +119,16 @@ class _StoredTraining:
         trainer, now = self.trainer, time.monotonic()
         if (every := self.config.checkpoint_every) and trainer.step % every == 0:
             self._save_checkpoint()
-        if now - self.saved_at >= SAVE_EVERY_SECONDS:
+        if now - self.saved_at >= self.save_every:
             self._save_state()
-            self.saved_at = now
+            self.saved_at = time.monotonic()
         if now - self.reported_at >= REPORT_EVERY_SECONDS:
             end = last_step(trainer.curve, trainer.settings)
             self.report(self.config.run_id, trainer.step, end, trainer.curve[-1])
             self.reported_at = now
 
     def _save_checkpoint(self) -> None:
-        step, weights = self.trainer.step, self.trainer.model.state_dict()
+        step, weights = self.trainer.step, stored_weights(self.trainer.model)
         write_tensors(self.folder / checkpoint_name(step), weights, {"step": step})
 
     def _save_state(self) -> None:
@@ -131,7 +138,8 @@ class _StoredTraining:
 
     def _finish(self) -> None:
         trainer = self.trainer
-        could_go_on = trainer.step < own_stop(trainer.curve, trainer.settings)
+        keep = self.config.keep_weights
+        could_go_on = keep and trainer.step < own_stop(trainer.curve, trainer.settings)
         fields = {
             "id": self.config.run_id,
             "numerics_version": NUMERICS_VERSION,
@@ -142,8 +150,12 @@ class _StoredTraining:
             "machine": self.machine,
             "earlier_machines": self.earlier_machines,
         }
+        if trainer.task.words is not None:
+            answers = trainer.correct_answers()
+            fields["correct"] = {split: pack_bits(bits) for split, bits in answers.items()}
         try:
-            self._save_checkpoint()
+            if keep:
+                self._save_checkpoint()
             if could_go_on:
                 self._save_state()
         finally:

@@ -58,8 +58,8 @@ def judge_transform(task: Task, draws: int = 8, seed: int = 0) -> int:
             row = int(changed.nonzero()[0])
             raise ValueError(
                 f"The transform of {task.name!r} changes a label: "
-                f"{task.train_inputs[row].tolist()} has label {int(task.train_labels[row])}, "
-                f"but it became {moved[row].tolist()}, which has label {int(labels[row])}."
+                f"{task.text(task.train_inputs[row])} has label {int(task.train_labels[row])}, "
+                f"but it became {task.text(moved[row])}, which has label {int(labels[row])}."
             )
         if task.label is None:
             # Finding x itself among the examples is no evidence.
@@ -78,12 +78,11 @@ def leakage(task: Task, partners: str = "train", draws: int = 20, seed: int = 0)
     """
     _check_task(task)
     rule = PARTNER_RULES[known_name("partners", partners, PARTNER_RULES)]
-    held_out = RowIndex(task.test_inputs)
     reached = torch.zeros(len(task.test_inputs), dtype=torch.bool)
     leaked = known = same_label = unchanged = 0
     for draw in range(whole_number("draws", draws, 1)):
         drawn = rule(task, task.train_inputs, keyed_generator(seed, "audit", draw))
-        positions, labels = held_out.find(drawn), _true_labels(task, drawn)
+        positions, labels = task.held_out_position(drawn), _true_labels(task, drawn)
         reached[positions[positions >= 0]] = True
         leaked += int((positions >= 0).sum())
         known += int((labels != UNKNOWN).sum())
@@ -96,6 +95,13 @@ def leakage(task: Task, partners: str = "train", draws: int = 20, seed: int = 0)
         same_label=same_label / known if known else float("nan"),
         unchanged=unchanged / total,
     )
+
+
+def leaked_share(task: Task, draws: int = 20, seed: int = 0) -> float:
+    """Return `leakage(task, "orbit").held_out` alone, which needs no labels and so is quick."""
+    generators = (keyed_generator(seed, "audit", draw) for draw in range(draws))
+    drawn = (task.transformed(task.train_inputs, generator) for generator in generators)
+    return sum(int(task.is_held_out(rows).sum()) for rows in drawn) / draws / len(task.train_inputs)
 
 
 def _check_task(task: object) -> None:

@@ -1,7 +1,8 @@
 """A classification task on token sequences, with an optional label-preserving transformation."""
 
 import hashlib
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -16,6 +17,7 @@ MAX_LENGTH = 256
 MAX_VOCABULARY = 100_000
 
 Transform = Callable[[Tensor, torch.Generator], Tensor]
+Split = tuple[Tensor, Tensor]
 
 
 class RowIndex:
@@ -47,6 +49,9 @@ class Task:
     `label(inputs)` gives the true label of any rows. It lets `check_invariance` judge transformed
     inputs that are in neither split.
     `vocab_size` and `num_classes` default to one more than the largest id in the data.
+    `padding` is the id that fills rows up to one length, on either side.
+    `words` gives the text of each id, for a pretrained model to read: a prompt is its words with
+    spaces between them, and the answer is `words[label]`.
     """
 
     name: str
@@ -58,6 +63,8 @@ class Task:
     label: Callable[[Tensor], Tensor] | None = None
     vocab_size: int = 0
     num_classes: int = 0
+    padding: int | None = None
+    words: Sequence[str] | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not self.name.strip():
@@ -75,8 +82,10 @@ class Task:
                 f"{self.test_inputs.shape[1]}: they must be equally long."
             )
         whole_number("the length of an input", self.length, 1, MAX_LENGTH)
-        self._settle_size("vocab_size", self.train_inputs, self.test_inputs)
         self._settle_size("num_classes", self.train_labels, self.test_labels)
+        self._settle_words()
+        self._settle_size("vocab_size", self.train_inputs, self.test_inputs)
+        self._check_padding()
         if (shared := self.is_held_out(self.train_inputs)).any():
             raise ValueError(
                 f"{int(shared.sum())} training inputs are also in test_inputs, such as "
@@ -105,6 +114,43 @@ class Task:
         size = whole_number(name, getattr(self, name) or needed, needed, MAX_VOCABULARY)
         object.__setattr__(self, name, size)
 
+    def _settle_words(self) -> None:
+        if (words := self.words) is None:
+            return
+        if not isinstance(words, list | tuple) or not all(isinstance(w, str) for w in words):
+            raise ValueError(f"words={words!r:.60}: must be a list with a text for each id.")
+        largest = max(int(self.train_inputs.max()), int(self.test_inputs.max()))
+        if len(words) < (needed := max(largest + 1, self.num_classes, self.vocab_size)):
+            raise ValueError(f"words has {len(words)} entries: the ids and labels need {needed}.")
+        object.__setattr__(self, "words", tuple(words))
+        object.__setattr__(self, "vocab_size", len(words))
+
+    def _check_padding(self) -> None:
+        if self.padding is None:
+            return
+        padding = whole_number("padding", self.padding, 0, self.vocab_size - 1)
+        object.__setattr__(self, "padding", padding)
+        if any((x == padding).all(dim=1).any() for x in (self.train_inputs, self.test_inputs)):
+            raise ValueError(f"padding={padding}: an input holds nothing else.")
+
+    @property
+    def splits(self) -> dict[str, Split]:
+        return {
+            "train": (self.train_inputs, self.train_labels),
+            "test": (self.test_inputs, self.test_labels),
+        }
+
+    def by_length(self, inputs: Tensor) -> Tensor:
+        """Return the order that puts rows from short to long, and keeps equal ones as they are."""
+        if self.padding is None:
+            return torch.arange(len(inputs))
+        return (inputs != self.padding).sum(dim=1).argsort(stable=True)
+
+    def text(self, row: Tensor) -> str:
+        """Write a row in its words, or as a list of ids if the task has none."""
+        ids = [token for token in row.tolist() if token != self.padding]
+        return str(ids) if self.words is None else " ".join(self.words[token] for token in ids)
+
     @property
     def length(self) -> int:
         return self.train_inputs.shape[1]
@@ -113,8 +159,12 @@ class Task:
     def _held_out(self) -> RowIndex:
         return RowIndex(self.test_inputs)
 
+    def held_out_position(self, inputs: Tensor) -> Tensor:
+        """Return each row's position in `test_inputs`, or -1 where it is not held out."""
+        return self._held_out.find(inputs)
+
     def is_held_out(self, inputs: Tensor) -> Tensor:
-        return self._held_out.find(inputs) >= 0
+        return self.held_out_position(inputs) >= 0
 
     def transformed(self, inputs: Tensor, generator: torch.Generator) -> Tensor:
         """Apply `transform` to a copy of the rows, and refuse what a model could not read."""
@@ -138,14 +188,23 @@ class Task:
                 f"transform returned token {low if low < 0 else high}: "
                 f"tokens run from 0 to vocab_size - 1 = {self.vocab_size - 1}."
             )
+        if self.padding is not None:
+            moved = ((result == self.padding) != (inputs == self.padding)).any(dim=1)
+            if moved.any():
+                raise ValueError(
+                    f"transform changes a length: it turned {inputs[moved][0].tolist()} into "
+                    f"{result[moved][0].tolist()}. x and gx must align token by token, so the "
+                    f"padding, {self.padding}, must stay where it is."
+                )
         return result.long()
 
     @cached_property
     def data_fingerprint(self) -> str:
         sizes = torch.tensor([self.vocab_size, self.num_classes])
-        return _digest(
-            sizes, self.train_inputs, self.train_labels, self.test_inputs, self.test_labels
-        )
+        parts = [sizes, self.train_inputs, self.train_labels, self.test_inputs, self.test_labels]
+        if self.padding is not None or self.words is not None:
+            parts.append(torch.tensor(list(json.dumps([self.padding, self.words]).encode())))
+        return _digest(*parts)
 
     @cached_property
     def transform_fingerprint(self) -> str:

@@ -1,0 +1,96 @@
+"""A language model's accuracies at its last step, from the answers that its record holds."""
+
+import math
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from statistics import fmean
+
+import torch
+from torch import Tensor
+
+from lihr_utils.report.summaries import each_seed, spread
+from lihr_utils.runs.formats import unpack_bits
+from lihr_utils.runs.run import Run
+from lihr_utils.tasks.graphs import GraphTask
+from lihr_utils.tasks.task import Task
+from lihr_utils.tasks.text import TextArithmetic
+from lihr_utils.tasks.trivial import trivial_predictions
+
+Accuracies = dict[str, float]
+
+
+def accuracies(task: Task, correct: Mapping[str, Tensor]) -> Accuracies:
+    """Take the share that is correct of each split, and of these parts:
+
+    "all" is the training and held-out inputs together. "no_twin" is the held-out inputs with no
+    mirrored pair or isomorphic graph in training. "ood_unshown" is the lifts of held-out pairs.
+    """
+    parts = {**correct, "all": torch.cat([correct["train"], correct["test"]])}
+    if isinstance(task, TextArithmetic | GraphTask):
+        parts["no_twin"] = correct["test"][task.without_twin]
+    if "ood" in correct:
+        parts["ood_unshown"] = correct["ood"][task.is_held_out(task.splits["ood"][0])]
+    return {name: float(part.double().mean()) for name, part in parts.items()}
+
+
+def correct_answers(run: Run) -> dict[str, Tensor] | None:
+    if run.config is None or run.status not in ("grokked", "censored"):
+        return None
+    splits = run.config.build_task().splits
+    return {
+        name: unpack_bits(bits, len(splits[name][1]))
+        for name, bits in run.record["correct"].items()
+    }
+
+
+def of_run(run: Run) -> Accuracies | None:
+    correct = correct_answers(run)
+    return accuracies(run.config.build_task(), correct) if run.config and correct else None
+
+
+def of_trivial_predictors(tasks: Sequence[Task]) -> dict[str, list[Accuracies]]:
+    """Score each predictor on each of these splits of one task."""
+    scores: dict[str, list[Accuracies]] = {}
+    for task in tasks:
+        for name, correct in _trivially_correct(task).items():
+            scores.setdefault(name, []).append(accuracies(task, correct))
+    return scores
+
+
+def best_trivial(tasks: Sequence[Task]) -> float:
+    """Return the best predictor's held-out accuracy, as a mean over these splits."""
+    return max(fmean(s["test"] for s in each) for each in of_trivial_predictors(tasks).values())
+
+
+@lru_cache(maxsize=64)
+def _trivially_correct(task: Task) -> dict[str, dict[str, Tensor]]:
+    labels, size = torch.cat([task.train_labels, task.test_labels]), len(task.train_labels)
+    return {
+        name: {"train": (predicted == labels)[:size], "test": (predicted == labels)[size:]}
+        for name, predicted in trivial_predictions(task).items()
+    }
+
+
+def percent(shares: Sequence[float]) -> str:
+    return "—" if any(map(math.isnan, shares)) else spread([100 * share for share in shares], 1)
+
+
+def accuracy_cell(runs: Sequence[Run], part: str) -> str:
+    """Give mean ± standard deviation in percent, or each seed if one has no result."""
+    found = [of_run(run) for run in runs]
+    if all(found):
+        return percent([each[part] for each in found if each])
+    pairs = zip(runs, found, strict=True)
+    return each_seed([percent([each[part]]) if each else run.status for run, each in pairs])
+
+
+def accuracy_map(runs: Sequence[Run]) -> Tensor | None:
+    """Return the share of the runs that is right at each (a, b) in [0, 2p)², NaN if undefined."""
+    maps = []
+    for run in runs:
+        if run.config and (correct := correct_answers(run)):
+            task = run.config.build_task()
+            maps.append(torch.full((2 * task.num_classes,) * 2, math.nan))
+            for name, (inputs, _) in task.splits.items():
+                maps[-1][inputs[:, 0], inputs[:, 2]] = correct[name].float()
+    return torch.stack(maps).mean(dim=0) if maps else None

@@ -1,0 +1,1 @@
+"""LIHR for a training loop that is not ours."""

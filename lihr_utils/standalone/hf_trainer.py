@@ -1,0 +1,83 @@
+"""LIHR-RAND as a drop-in for `transformers.Trainer`."""
+
+from collections.abc import Callable, Iterable, Mapping, Sized
+from typing import Any
+
+from torch import Tensor, nn
+from transformers import Trainer
+
+from lihr_utils.randomness import keyed_generator
+from lihr_utils.standalone.examples import Example, Transform, read_example
+from lihr_utils.standalone.loop import LIHR
+
+AUDITED_EXAMPLES = 10_000
+
+
+class LIHRTrainer(Trainer):
+    """A `Trainer` that also takes the arguments of `LIHR`, and `TrainingArguments`' seed.
+
+    `held_out` defaults to `eval_dataset`. Before training, the transform is tried on the
+    training set, and its labels are compared with those of the examples that it lands on.
+    """
+
+    def __init__(
+        self,
+        *arguments: Any,
+        transform: Transform,
+        alpha: float = 0.2,
+        sigma: float = 0.01,
+        held_out: Iterable[Any] | None = None,
+        label: Callable[[Tensor], Any] | None = None,
+        **named: Any,
+    ) -> None:
+        super().__init__(*arguments, **named)
+        if self.is_fsdp_enabled or self.is_deepspeed_enabled or self.args.n_gpu > 1:
+            raise ValueError(
+                "LIHRTrainer needs the whole model in each process, on one device: FSDP, "
+                "DeepSpeed and DataParallel are not supported. Start one process for each GPU "
+                "with torchrun, or set CUDA_VISIBLE_DEVICES to one."
+            )
+        if self.model_init is not None:
+            raise ValueError("LIHRTrainer takes a model, and no model_init.")
+        assert self.model is not None
+        self._input_name = getattr(self.model, "main_input_name", "input_ids")
+        others = self._evaluation_examples() if held_out is None else self._read(held_out)
+        rows = [example.inputs for example in others]
+        self._regularise = LIHR(
+            self.model, transform, alpha, sigma, held_out=rows, label=label, seed=self.args.seed
+        )
+        if alpha > 0:
+            generator = keyed_generator(self.args.seed, "audit")
+            self._regularise._partners.audit(self._training_examples(), others, generator)
+
+    def _read(self, dataset: Any, most: int | None = None) -> list[Example]:
+        if isinstance(dataset, Sized) and hasattr(dataset, "__getitem__"):
+            # A map-style dataset need not end its iteration at its length.
+            dataset = map(dataset.__getitem__, range(len(dataset))[:most])
+        return [read_example(item, self._input_name) for item in dataset]
+
+    def _evaluation_examples(self) -> list[Example]:
+        given: Any = self.eval_dataset
+        datasets = given.values() if isinstance(given, Mapping) else [given]
+        try:
+            return [each for data in datasets if data is not None for each in self._read(data)]
+        except ValueError as error:
+            raise ValueError(
+                f"eval_dataset cannot be kept out of the partners. {error} Pass its tokenised "
+                "examples as held_out=, or held_out=[] to accept the leak."
+            ) from None
+
+    def _training_examples(self) -> list[Example]:
+        """A stream, or text that the collator tokenises, is checked batch by batch alone."""
+        data: Any = self.train_dataset
+        if not (isinstance(data, Sized) and hasattr(data, "__getitem__") and len(data)):
+            return []
+        first = data[0]
+        readable = isinstance(first, Mapping) and self._input_name in first
+        return self._read(data, AUDITED_EXAMPLES) if readable else []
+
+    def training_step(
+        self, model: nn.Module, inputs: dict[str, Any], *arguments: Any, **named: Any
+    ) -> Tensor:
+        with self._regularise(inputs, step=self.state.global_step):
+            return super().training_step(model, inputs, *arguments, **named)
