@@ -64,9 +64,10 @@ for group in ("literal", "lifted"):
 # %% [markdown]
 # ## The experiment
 #
-# Each method with partners runs four times: under either group, with leak-free partners and with the
-# whole orbit ([notebook 2](02_lihr_training.ipynb) explains the leak). A lift of a held-out pair counts
-# as held out. Plain data augmentation, which Table 6 leaves out, is here if the profile has it.
+# Each method with partners runs three times: on the literal group without leaks, on its whole orbit
+# ([notebook 2](02_lihr_training.ipynb) explains the leak), and on the lifted group without leaks. There,
+# a lift of a held-out pair counts as held out. Plain data augmentation, which Table 6 leaves out, is
+# here if the profile has it.
 
 # %%
 grid = study.grid(tasks, language_tables.ood_arms(study.profile))

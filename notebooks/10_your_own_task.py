@@ -79,13 +79,13 @@ def permutation_task(name: str, n: int) -> lihr.Task:
 
     rows = torch.tensor([[a, count, b, count + 1] for a in range(count) for b in range(count)])
     rows = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))]
-    labels, half = table[rows[:, 0], rows[:, 2]], len(rows) // 2
+    labels, cut = table[rows[:, 0], rows[:, 2]], round(0.7 * len(rows))
     return lihr.Task(
         name=name,
-        train_inputs=rows[:half],
-        train_labels=labels[:half],
-        test_inputs=rows[half:],
-        test_labels=labels[half:],
+        train_inputs=rows[:cut],
+        train_labels=labels[:cut],
+        test_inputs=rows[cut:],
+        test_labels=labels[cut:],
         transform=transform,
         words=["".join(str(i + 1) for i in element) for element in elements] + ["after", "="],
     )
@@ -269,7 +269,7 @@ print(f"{outcome.global_step} steps, at a mean loss of {outcome.training_loss:.2
 # tokens, and counts only if all are right. Noise and decay reach the adapters alone.
 #
 # SmolLM2-135M (Hugging Face, Apache 2.0) is a 270 MB download. To keep a CPU's work short we use $S_3$.
-# Its 18 training pairs show that the fine-tuning works, and are too few to compare methods.
+# Its 25 training pairs show that the fine-tuning works, and are too few to compare methods.
 
 # %%
 few = permutation_task("permutations_lora", 3)

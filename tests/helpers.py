@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import lihr_utils as lihr
+from lihr_utils.tasks.graphs import QUESTIONS
 
 PROJECT = Path(__file__).resolve().parents[1]
 TINY = {"p": 7, "width": 16, "batch_size": 16, "lr": 3e-3, "max_steps": 20, "eval_every": 5}
@@ -21,6 +22,8 @@ def tiny(**changes):
         changes.setdefault("transfer_steps", 20)
     if isinstance(changes.get("task"), lihr.Task):
         changes["p"] = None
+    elif changes.get("task") in QUESTIONS:
+        changes = {"p": None, "train_graphs": 6, "test_graphs": 4} | changes
     return lihr.RunConfig(**(TINY | changes))
 
 

@@ -26,9 +26,13 @@ FIGURES = {"grokking", "figure_2ab", "baseline_curves", "orbits", "figure_1a", "
 FIGURES |= {"steps_to_grok", "alpha", "mixup", "ablation", "figures_3_and_5", "confidence_control"}
 FIGURES |= {"trace_by_alpha", "figure_4", "gaps", "figure_6", "estimator_error"}
 FIGURES |= {"sharpness_scatter", "sharpness_tau", "diagonal_networks"}
+FIGURES |= {"figures_3_and_5_llama", "ood_map_text_add", "arithmetic_curves", "graph_curves"}
+FIGURES |= {"figure_1b", "figure_2cd", "sharpness_ood", "own_curves"}
 TABLES = {"baselines", "leakage", "table_1", "table_4", "table_7", "mixup", "ablation"}
 TABLES |= {"direction_ratios", "bounds", "coreset", "estimators", "sharpness_tau"}
-TABLES |= {"subgroups_error", "subgroups_lr", "reparametrisation"}
+TABLES |= {"subgroups_error", "subgroups_lr", "reparametrisation", "sharpness_ood"}
+TABLES |= {"direction_ratios_llama", "table_2", "table_5", "table_6", "language_leakage"}
+TABLES |= {"language_setup", "ood_setup", "own_leakage", "own_curvature"}
 
 
 def call(*command, cwd, **environment):
@@ -38,7 +42,7 @@ def call(*command, cwd, **environment):
         env=os.environ | {name: str(value) for name, value in environment.items()},
         capture_output=True,
         text=True,
-        timeout=540,
+        timeout=1200,
     )
     assert done.returncode == 0, done.stdout + done.stderr
     return done
@@ -57,6 +61,9 @@ def test_every_notebook_runs_from_a_wheel_in_an_awkward_place(tmp_path, device):
 
     done = call(
         *(sys.executable, "-m", "lihr_utils.cli", "run", "--profile", "smoke", "--device", device),
+        *("--workers", 1),
+        HF_HUB_OFFLINE=1,
+        HF_HUB_CACHE=tmp_path / "no models",
         cwd=folder,
         PYTHONPATH=tmp_path / "site",
         JUPYTER_DATA_DIR=tmp_path / "jupyter",
@@ -77,6 +84,8 @@ def test_every_notebook_runs_from_a_wheel_in_an_awkward_place(tmp_path, device):
     }
     assert "remaining. About" in done.stderr
     assert "Warning" not in done.stderr
+    last = (results / "notebooks" / "10_your_own_task.ipynb").read_text(encoding="utf-8")
+    assert "This section is skipped: model='HuggingFaceTB/SmolLM2-135M' cannot be loaded" in last
     for source in SOURCES:
         notebook = nbformat.read(results / "notebooks" / f"{source.stem}.ipynb", as_version=4)
         outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
@@ -184,6 +193,8 @@ def executed(monkeypatch):
         ("-p train maybe", "must be true or false"),
         ("-p tasks mul -p p 48", "must be prime"),
         ("-p width 2048 -p layers 24 -p p 997 -p batch_size 65536", "needs about"),
+        ("-p model llama-3.2-1b -p batch_size 65536 -p p 997", "micro_batch_size"),
+        ("-p model ./nowhere", "there is no folder with a config.json"),
         ("--profile quik", "Did you mean 'quick'?"),
         ("--profile missing.yaml", "no such file"),
         ("--only 01,77", "unknown notebook '77'"),

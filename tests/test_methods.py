@@ -152,6 +152,19 @@ def test_no_rule_reads_a_value_back_from_the_device(method):
     assert all(weight.grad.is_meta for weight in model.parameters())
 
 
+@pytest.mark.parametrize("model", ["transformer", "llama"])
+@pytest.mark.parametrize("method", sorted(METHODS.keys() - {"dropout"}))
+def test_micro_batches_give_the_gradient_of_the_whole_batch(method, model):
+    def gradient(**changes):
+        trainer = Trainer(tiny(method=method, model=model, **changes), torch.device("cpu"))
+        trainer.rule(trainer.next_step())
+        return torch.cat([w.grad.flatten() for w in trainer.parameters]), trainer.cost
+
+    (whole, cost), (in_parts, same_cost) = gradient(), gradient(micro_batch_size=5)
+    assert (in_parts - whole).norm() < 1e-3 * whole.norm()
+    assert cost == same_cost
+
+
 def test_sam_at_a_zero_gradient_stays_finite():
     trainer = Trainer(tiny(method="sam"), torch.device("cpu"))
     step = trainer.next_step()

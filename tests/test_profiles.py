@@ -51,6 +51,11 @@ def test_a_profile_as_people_save_it_gives_the_same_runs(content, tmp_path):
         ("alphas: [0.5, 2]\n", r"alphas=.*\(0, 1\]"),
         ("alpha: 3\n", "alpha=3"),
         ("tasks: [add, div]\np: 12\n", "must be prime for 'div'"),
+        ("text_tasks: [add]\n", "unknown task 'add'"),
+        ("ood_tasks: [node_degree]\n", "unknown task 'node_degree'"),
+        ("per_task: {add: {model: llama}}\n", "Use text_add"),
+        ("per_task: {permutations: {lr: fast}}\n", "lr='fast'"),
+        ("per_task: {small_llama: {width: 0}}\n", "width=0"),
         ("methods: [samm]\n", "Did you mean 'sam'"),
         ("base: smal\n", "Did you mean 'small'"),
         ("per_task: {quad: {max_step: 1}}\n", "Did you mean 'max_steps'"),
@@ -76,6 +81,25 @@ def test_the_paper_profile_is_table_3():
         assert settings.items() >= table_3.items()
         assert settings["train_fraction"] == (0.9 if task.startswith("quad") else 0.5)
     assert paper.config("add", "sam", 0).trajectory_id == RunConfig(method="sam").trajectory_id
+
+
+def test_the_paper_profile_has_table_3s_language_models():
+    paper = load_profile("paper")
+    assert len(paper.text_tasks) == 11
+    for task in paper.text_tasks:
+        if task in ("shortest_distance", "triangle_count", "max_flow"):
+            row = {"model": "Qwen/Qwen3-8B", "batch_size": 32, "lora_rank": 16, "lora_alpha": 128}
+        else:
+            row = {"model": "llama-3.2-1b", "batch_size": 512 if "text" in task else 16}
+        settings = paper.config(task, "lihr_rand", 0).settings
+        assert settings.items() >= (row | {"lr": 5e-5, "weight_decay": 10}).items()
+
+
+def test_another_model_reaches_the_language_tasks_alone():
+    profile = load_profile("small", {"model": "qwen3", "per_task": {"graphs": {"lr": 0.5}}})
+    add, text, graph = (profile.config(t, "sam", 0) for t in ("add", "text_add", "max_flow"))
+    assert [each.model for each in (add, text, graph)] == ["transformer", "qwen3", "qwen3"]
+    assert (text.lr, graph.lr, graph.batch_size) == (1e-3, 0.5, 32)
 
 
 @pytest.mark.parametrize("name", BUILT_IN)

@@ -22,6 +22,11 @@ def golden_values():
     configs = {method: tiny(method=method) for method in METHODS}
     configs |= {rule: tiny(method="lihr_rand", partners=rule) for rule in ("orbit", "random")}
     configs |= {task: tiny(task=task, method="data_aug") for task in ("mul", "quad", "quad_asym")}
+    configs |= {
+        "llama": tiny(task="text_add", model="llama", method="lihr_rand", group="lifted"),
+        "llama transfer": tiny(task="text_mul", model="llama", method="grok_transfer"),
+        "qwen3 lora": tiny(task="shortest_distance", model="qwen3", method="lihr_max", lora_rank=2),
+    }
     columns = ["train_loss", "test_loss", "weight_norm"]
     return {
         name: {

@@ -25,7 +25,7 @@ def config_from_spec(spec: Spec) -> Any:
     for name in fields.keys() - known:  # transformers would take it, and ignore it
         raise unknown_name(f"field of {kind}", name, known)
     # These belong to a tokenizer, and may lie beyond a task's small vocabulary.
-    special = dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"])
+    special: Spec = dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"])
     try:
         return CONFIG_MAPPING[kind](**fields | special)
     except Exception as error:
@@ -52,7 +52,7 @@ def checked(config: Any, dropout: float) -> Any:
 def build(
     config: Any,
     source: tuple[str, str] | None,
-    lora: tuple[int, float] | None,
+    lora: tuple[int, Any] | None,
     frozen_dtype: torch.dtype = torch.float32,
 ) -> nn.Module:
     """`source` is a name and a revision, and `lora` a rank and its α.

@@ -24,6 +24,7 @@ class LanguageModel(nn.Module):
     pretrained one, from a `source` (name, revision), has the task's `words` tokenised for it.
     """
 
+    lm: Any
     spelt: Tensor
     answers: Tensor
     opening: Tensor
@@ -57,7 +58,7 @@ class LanguageModel(nn.Module):
             self.filler = tokenizer.pad_token_id or tokenizer.eos_token_id or 0
         if padding is not None:
             spelt[padding] = []
-        self.lm: Any = causal_lm.build(
+        self.lm = causal_lm.build(
             causal_lm.checked(config, dropout),
             self.source,
             None if lora is None else (lora[0], lora[1]),

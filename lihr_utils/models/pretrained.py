@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 CONFIG = "config.json"
-_MODEL_FILES = ("*.json", "*.safetensors", "pytorch_model*.bin", "*.model", "*.txt")
+_WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin")
+_MODEL_FILES = (*_WEIGHT_FILES, "*.json", "*.model", "*.txt")
 
 
 class ModelUnavailableError(ValueError):
@@ -28,6 +29,8 @@ def resolve_revision(name: str, revision: str | None) -> str:
                 f"model={name!r}: there is no folder with a {CONFIG} there, such as "
                 "save_pretrained() writes."
             )
+        if not any(any(Path(name).glob(pattern)) for pattern in _WEIGHT_FILES):
+            raise ModelUnavailableError(f"model={name!r}: that folder holds no weights.")
         files = sorted(path for pattern in _MODEL_FILES for path in Path(name).glob(pattern))
         return _digest(tuple((f, f.stat().st_size, f.stat().st_mtime_ns) for f in files))
     if revision is not None and re.fullmatch(r"[0-9a-f]{40}", revision):
@@ -75,9 +78,10 @@ def load_weights(name: str, revision: str, config: Any, dtype: Any) -> Any:
     from transformers import AutoModelForCausalLM
 
     with _explained(name), _no_progress_bar():
-        model, report = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             name, config=config, dtype=dtype, output_loading_info=True, **_where(name, revision)
         )
+    model, report = loaded
     if missing := sorted(report["missing_keys"]):
         raise ValueError(
             f"model={name!r} lacks {len(missing)} weight(s) of a causal language model, such as "

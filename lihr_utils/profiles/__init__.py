@@ -1,6 +1,6 @@
 """Profiles: YAML files of sizes, seeds and budgets, from which the notebooks make their configs."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -33,7 +33,7 @@ _ONE_METHOD_ONLY = {"dropout": "dropout", "rho": "sam"}
 _TASK_GROUPS = {"text": list(TEXT_OPERATIONS), "graphs": list(QUESTIONS)}
 _OTHER_RUNS = ["small_llama", "permutations", "permutations_lora"]
 """What else `per_task` can name: the runs whose curvature is measured, and notebook 10's."""
-_NAMES_IN = {
+_NAMES_IN: dict[str, tuple[str, Iterable[str]]] = {
     **dict.fromkeys(["tasks", "alpha_tasks"], ("task", OPERATIONS)),
     **dict.fromkeys(["methods", "text_methods"], ("method", METHODS)),
     "text_tasks": ("task", LANGUAGE_TASKS),
@@ -89,6 +89,8 @@ class Profile(Settings):
     def _check_every_config(self) -> Self:
         self.sample_configs()
         self.language_configs()
+        for name in _OTHER_RUNS:  # a text task stands in for those that notebook 10 makes
+            self.config(self.ood_tasks[0], "lihr_rand", 0, **self.per_task.get(name, {}))
         return self
 
     def sample_configs(self) -> list[RunConfig]:

@@ -34,7 +34,7 @@ per_task:
   shortest_distance: &qwen {model: qwen3}
   triangle_count: *qwen
   max_flow: *qwen
-  permutations: {max_steps: 5000}
+  permutations: {layers: 1, lr: 3e-3, weight_decay: 0.5, batch_size: 512, max_steps: 4000, eval_every: 25}
   permutations_lora: {lora_rank: 8, lora_alpha: 16, weight_decay: 0, sigma: 0.001,
                       batch_size: 8, max_steps: 100, eval_every: 20}
 

@@ -59,7 +59,11 @@ def final_accuracy(grid: Grid, tasks: Sequence[str], table: int) -> Figure:
             runs = grid.runs(task, arm)
             if shares := [found["test"] for run in runs if (found := of_run(run))]:
                 leaks = arm.changes.get("partners") == "orbit"
-                look = {"color": colour(arm.method), "alpha": 0.45, "hatch": "///" * leaks}
+                look: dict[str, Any] = {
+                    "color": colour(arm.method),
+                    "alpha": 0.45,
+                    "hatch": "///" * leaks,
+                }
                 axes.barh(row, fmean(shares), 0.7, **look)
                 heights = row + np.linspace(-0.3, 0.3, len(shares) + 2)[1:-1]
                 axes.plot(shares, heights, "o", color=colour(arm.method), ms=4)

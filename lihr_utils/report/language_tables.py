@@ -37,7 +37,7 @@ def accuracy_arms(profile: Profile, dropout_on: Sequence[str]) -> list[Arm]:
 
 
 def ood_arms(profile: Profile, **changes: Any) -> list[Arm]:
-    """Table 6's methods and data augmentation, under both groups and both partner rules."""
+    """Table 6's methods and data augmentation, also on the whole orbit and the lifted group."""
     arms = []
     for method in (method for method in _IN_TABLE_6 if method in profile.text_methods):
         name = METHOD_LABELS[method]
@@ -45,7 +45,6 @@ def ood_arms(profile: Profile, **changes: Any) -> list[Arm]:
         if has_partners(method):
             variants[f"{name}, orbit"] = {"partners": "orbit"}
             variants[f"{name}, lifted"] = {"group": "lifted"}
-            variants[f"{name}, lifted orbit"] = {"group": "lifted", "partners": "orbit"}
         arms += [Arm(method, label, None, **own, **changes) for label, own in variants.items()]
     return arms
 

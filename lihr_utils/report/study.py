@@ -1,6 +1,7 @@
 """What every notebook starts with: a profile, its store, and a place for figures and tables."""
 
 import math
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -49,6 +50,8 @@ class Study:
         if train not in (True, False, "auto"):
             raise ValueError(f"train={train!r}: must be True, False or 'auto'.")
         relay_warnings()
+        # transformers' import asks for widgets, which our progress bars do without.
+        warnings.filterwarnings("ignore", "IProgress not found")
         self.profile, self.overrides = load_profile(profile, overrides), dict(overrides or {})
         self.train, self.device, self.workers = train, resolve_device(device), workers
         self.folders = result_folders(self.profile.name, results)

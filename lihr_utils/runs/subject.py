@@ -64,5 +64,7 @@ def cross_entropy(alpha: float = 0.0, normalised: bool = False, clip: float = ma
 
 
 def error_rate(model: Any, batch: Batch) -> Tensor:
-    correct = exact_matches(answer_logits(model, *batch[:2]), answer_tokens(model, batch[1]))
+    correct = exact_matches(
+        answer_logits(model, batch[0], batch[1]), answer_tokens(model, batch[1])
+    )
     return (~correct).double().mean()

@@ -40,10 +40,10 @@ class LIHRTrainer(Trainer):
         if self.model_init is not None:
             raise ValueError("LIHRTrainer takes a model, and no model_init.")
         assert self.model is not None
-        self._input_name = getattr(self.model, "main_input_name", "input_ids")
+        self._input_name: str = getattr(self.model, "main_input_name", "input_ids")
         others = self._evaluation_examples() if held_out is None else self._read(held_out)
         rows = [example.inputs for example in others]
-        self._regularise = LIHR(
+        self._regularise: LIHR = LIHR(
             self.model, transform, alpha, sigma, held_out=rows, label=label, seed=self.args.seed
         )
         if alpha > 0:
