@@ -9,7 +9,7 @@ from lihr_utils.profiles import SETTINGS
 PAGES = [PROJECT / "README.md", *sorted((PROJECT / "docs").glob("*.md"))]
 REFERENCE = "".join(
     (PROJECT / "docs" / name).read_text(encoding="utf-8")
-    for name in ("reference.md", "curvature.md")
+    for name in ("reference.md", "curvature.md", "language_models.md", "your_model.md")
 )
 
 
