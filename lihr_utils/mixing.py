@@ -15,7 +15,10 @@ def token_embeddings(model: nn.Module) -> list[nn.Module]:
     """Return a Hugging Face model's input embedding, however wrapped, or else every table."""
     for module in model.modules():
         if callable(find := getattr(module, "get_input_embeddings", None)):
-            return [find()]
+            # A decoder's input is the label, which stays as it is.
+            in_two = getattr(getattr(module, "config", None), "is_encoder_decoder", False)
+            encoder: Any = getattr(module, "get_encoder", None)
+            return [encoder().get_input_embeddings() if in_two else find()]
     return [module for module in model.modules() if isinstance(module, nn.Embedding)]
 
 
@@ -78,5 +81,6 @@ def is_same(value: Any, tensor: Tensor) -> bool:
 def never_used(where: str) -> RuntimeError:
     return RuntimeError(
         f"The batch never reached {where}, so nothing was mixed. Call the model inside the "
-        "`with` block, on the very inputs that LIHR was given: slice or reshape them before."
+        "`with` block, on the very inputs that LIHR was given: slice or reshape them before. "
+        "A compiled model must have its first call inside a block."
     )

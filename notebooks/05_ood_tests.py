@@ -21,8 +21,8 @@
 # **The question:** does LIHR carry it there, and if so, by what means?
 #
 # **What the paper says** (Zhang, Zhang, Liu and Ré, 2025, §3.2 and Table 6). With at least one operand
-# in $[p, 2p)$, every baseline falls to 1% or less on Llama-3.2-1B. LIHR keeps 69% on average over three
-# tasks, and 86% on addition.
+# in $[p, 2p)$, every baseline falls to 1% or less on Llama-3.2-1B. LIHR keeps 86% on addition, 91% on
+# multiplication and 33% on the quadratic.
 
 # %% tags=["parameters"]
 profile = "quick"  # smoke, quick, small, paper, or a YAML file

@@ -25,7 +25,7 @@
 # arithmetic, the baselines stop near 74% on the symmetric tasks and near 50% on the others. On graphs
 # they leave a wide gap between training and test. Data augmentation adds 16 points on average in Table
 # 2, and LIHR half a point more. The paper trains Llama-3.2-1B from scratch and Qwen3-8B with LoRA, as
-# does our `paper` profile. The other profiles train tiny models of both families from scratch.
+# does our `paper` profile. `small` trains tiny models of both families from scratch, and `quick` a tiny Llama.
 
 # %% tags=["parameters"]
 profile = "quick"  # smoke, quick, small, paper, or a YAML file
@@ -167,6 +167,7 @@ study.say(*(language_tables.finding(grid, name, compared) for name in tasks))
 # Change `overrides` in the first cell, and run the notebook again.
 #
 # - `{"max_steps": 1500}`: does the ranking hold at a later step?
+# - `{"init_std": 0.05}`: a larger start makes weight decay grok later. Does LIHR then come out ahead?
 # - `{"text_tasks": ["max_flow"]}`: can any method beat min(deg s, deg t)?
 # - `{"model": "qwen3"}`, or the name of any causal language model on the Hugging Face Hub, with
 #   `"lora_rank": 8`. A pretrained model is far slower; the notebook prints an estimate first.

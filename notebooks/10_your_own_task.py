@@ -190,7 +190,7 @@ study.table(
 # %% [markdown]
 # ## 6. In a plain PyTorch loop
 #
-# Nothing below uses this project's trainer. LIHR is the two marked lines. Inside the `with` block the
+# This section and the next do without this project's trainer. LIHR is the two marked lines. Inside the `with` block the
 # weights are noisy, and the model's embedding returns the mix of each input with a partner. The noise
 # stays the same until the optimiser steps, so accumulated micro-batches share it.
 #

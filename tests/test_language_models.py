@@ -59,6 +59,15 @@ def test_a_padded_mixed_batch_equals_each_row_alone(name, alpha, side, device):
     torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-3)
 
 
+def test_a_published_configuration_gives_its_architecture():
+    from transformers import OPTConfig
+
+    published = OPTConfig(hidden_size=24, ffn_dim=8, num_hidden_layers=1, vocab_size=99, unread=1)
+    table = initial_model(config_of(published)).lm.get_input_embeddings().weight.detach()
+    assert table.shape == (99, 24)
+    assert float(table.std()) == pytest.approx(0.2, rel=0.1)
+
+
 def test_logits_are_computed_at_the_answer_alone():
     config, shapes = config_of(), []
     model = initial_model(config)
@@ -189,12 +198,14 @@ def test_a_model_too_large_for_the_machine_is_refused_before_training(task, monk
         ({"model_type": "lama"}, "no such kind of model"),
         (GPT2 | {"n_layers": 1}, "Did you mean 'n_layer'"),
         ({"model_type": "bert"}, "must be a causal language model"),
+        ({"model_type": "rwkv"}, "cannot ignore padding"),
+        (GPT2 | {"n_positions": 8}, "has 8 positions"),
         (GPT2 | {"vocab_size": 5}, "the task needs"),
     ],
 )
 def test_a_faulty_spec_is_refused_before_training(spec, message):
     with pytest.raises(ValueError, match=message):
-        sweep([config_of(spec)])
+        sweep([config_of(spec, init_std=None)])
 
 
 @pytest.mark.parametrize(

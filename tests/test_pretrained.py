@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 import torch
-from helpers import assert_identical, sweep, tiny, train
+from helpers import assert_identical, assert_same_weights, sweep, tiny, train
 from safetensors.torch import load_file
 
 import lihr_utils as lihr
@@ -156,6 +156,30 @@ def test_a_folder_enters_the_id_by_its_contents(folder, tokenizer, tmp_path):
     assert folder_config(copy).run_id != folder_config(folder).run_id
 
 
+def test_a_run_follows_its_folder_and_refuses_another_model_there(folder, tokenizer, tmp_path):
+    first = shutil.copytree(folder, tmp_path / "first")
+    expected = train(folder_config(first, lora_rank=2), tmp_path / "store").model()
+    save_model(first, tokenizer, seed=1)
+    with pytest.raises(ValueError, match="folder has changed"):
+        lihr.load_runs(tmp_path / "store")[0].model()
+    found = train(folder_config(folder, lora_rank=2), tmp_path / "store").model()
+    assert_same_weights(found, expected)
+
+
+def test_an_interrupted_download_is_noticed_before_training(folder, monkeypatch, tmp_path):
+    from huggingface_hub import constants
+
+    snapshot = tmp_path / "models--owner--partial" / "snapshots" / ("1" * 40)
+    shutil.copytree(folder, snapshot, ignore=shutil.ignore_patterns("*.safetensors"))
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    config = folder_config("owner/partial", revision=snapshot.name)
+    with pytest.raises(pretrained.ModelUnavailableError, match="not on this machine"):
+        sweep([config])
+    shutil.copy(folder / "model.safetensors", snapshot)
+    assert sweep([config])[0].status == "censored"
+
+
 def test_words_that_cannot_align_are_refused_only_where_they_are_mixed(folder):
     task = lihr.Task(
         name="uneven",
@@ -176,7 +200,7 @@ def test_words_that_cannot_align_are_refused_only_where_they_are_mixed(folder):
     [
         ("config.json", "no folder with a config.json"),
         ("model.safetensors", "holds no weights"),
-        ("tokenizer*", "cannot be loaded|has no tokens"),
+        ("tokenizer*", "cannot be loaded.*tokenizer"),
     ],
 )
 def test_an_incomplete_folder_is_refused_before_training(removed, message, folder, tmp_path):

@@ -102,6 +102,25 @@ def test_another_model_reaches_the_language_tasks_alone():
     assert (text.lr, graph.lr, graph.batch_size) == (1e-3, 0.5, 32)
 
 
+@pytest.mark.parametrize("changes", [{"model": "a/b"}, {"per_task": {"graphs": {"model": "a/b"}}}])
+def test_another_model_inherits_no_revision_and_no_adapters(changes):
+    config = load_profile("paper", changes).config("max_flow", "sam", 0)
+    assert (config.model, config.revision, config.lora_rank) == ("a/b", None, None)
+
+
+def test_the_small_llama_stays_one_under_another_model():
+    profile = load_profile("quick", {"model": "a/b", "lora_rank": 4})
+    expected = load_profile("quick").config("text_add", "sam", 0).run_id
+    assert profile.config("text_add", "sam", 0, **profile.small_llama).run_id == expected
+
+
+def test_a_text_method_trains_without_being_among_the_methods():
+    profile = load_profile("quick", {"methods": ["sam"]})
+    assert profile.trains(profile.config("text_add", "lihr_rand", 0))
+    assert not profile.trains(profile.config("add", "lihr_rand", 0))
+
+
+@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_only_smoke_is_meaningless(name):
     assert load_profile(name.upper()).meaningless == (name == "smoke")

@@ -211,3 +211,78 @@ def test_a_block_that_mixes_nothing_is_an_error():
 def test_bad_arguments_are_named(bad):
     with pytest.raises(ValueError, match=f"{next(iter(bad))}="):
         partial(lihr.LIHR, nn.Linear(1, 1), transform=reverse_prompt)(**bad)
+
+
+def partner_was_used(held_out, examples=EXAMPLES):
+    model, batch = llama(), collate(examples)
+    with lihr.LIHR(model, reverse_prompt, 1, 0, held_out=held_out)(batch):
+        loss = model(**batch).loss
+    return not torch.allclose(loss, model(**batch).loss)
+
+
+MIRRORED = [e | {"input_ids": [*e["input_ids"][-2::-1], e["input_ids"][-1]]} for e in EXAMPLES]
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize(
+    "held_out",
+    [
+        MIRRORED,
+        collate(MIRRORED, "left"),
+        {"input_ids": [each["input_ids"] for each in MIRRORED]},
+        torch.utils.data.DataLoader(MIRRORED, 3, collate_fn=collate),
+        [prompt[::-1] for prompt in PROMPTS],
+    ],
+    ids=["examples", "batch", "columns", "loader", "prompts"],
+)
+def test_held_out_inputs_are_taken_as_users_have_them(held_out):
+    assert partner_was_used([])
+    assert not partner_was_used(held_out)
+
+
+def test_held_out_inputs_that_cannot_do_their_job_are_pointed_out():
+    padded = collate(MIRRORED)["input_ids"]
+    with pytest.raises(ValueError, match="Pass the inputs alone"):
+        partner_was_used((padded, padded[:, -1]))
+    with pytest.warns(UserWarning, match="lengths are unlike"):
+        partner_was_used(padded)
+    with pytest.warns(UserWarning, match="itself held out"):
+        partner_was_used(EXAMPLES)
+
+
+def test_scoring_the_training_set_bars_no_partner(tmp_path):
+    both = [each | {"label": "unused"} for each in EXAMPLES + MIRRORED]
+    ends = []
+    for named in ({}, {"eval_dataset": {"train": list(both)}}):
+        trainer = make_trainer(llama(), tmp_path, reverse_prompt, train_dataset=both, **named)
+        trainer.train()
+        ends.append(flat(trainer.model))
+    assert torch.equal(*ends)
+
+
+def test_an_encoder_decoder_has_its_encoders_input_mixed():
+    from transformers import T5Config, T5ForConditionalGeneration
+
+    config = T5Config(vocab_size=10, d_model=8, d_ff=8, num_layers=1, decoder_start_token_id=0)
+    model, x = T5ForConditionalGeneration(config).eval(), torch.tensor([[3, 4, 5]])
+    with lihr.LIHR(model, lambda row, generator: row.flip(0), 1, 0)(x):
+        found = model(x, decoder_input_ids=x).logits
+    torch.testing.assert_close(found, model(x.flip(1), decoder_input_ids=x).logits)
+
+
+def test_real_valued_labels_may_differ_by_rounding_alone():
+    model, x = nn.Linear(50, 1), torch.randn(20, 50, generator=torch.Generator().manual_seed(0))
+    assert not torch.equal(x.sum(dim=1), x.flip(1).sum(dim=1))
+    with lihr.LIHR(model, lambda row, generator: row.flip(0), label=torch.sum)(x):
+        model(x)
+    with pytest.raises(ValueError, match="changes a label"):
+        lihr.LIHR(model, lambda row, generator: 1.01 * row, label=torch.sum)(x).__enter__()
+
+
+def test_packed_rows_are_refused():
+    batch = {
+        "input_ids": torch.tensor([[3, 4, 5, 6]]),
+        "position_ids": torch.tensor([[0, 1, 0, 1]]),
+    }
+    with pytest.raises(ValueError, match="packs several examples"):
+        lihr.LIHR(llama(), reverse_prompt)(batch).__enter__()

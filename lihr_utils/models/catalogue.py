@@ -61,7 +61,9 @@ def is_pretrained(model: str | Spec) -> bool:
 def read_model(value: Any) -> str | Spec:
     """Return a built-in name, a Hub name, a folder's absolute path, or a spec."""
     if callable(getattr(value, "to_diff_dict", None)):
-        value = {k: v for k, v in value.to_diff_dict().items() if k != "transformers_version"}
+        # A published configuration may carry fields that no model reads.
+        known = type(value)().to_dict().keys() - {"transformers_version"}
+        value = {k: v for k, v in value.to_diff_dict().items() if k in known}
     if isinstance(value, Mapping):
         return _read_spec(value)
     if not isinstance(value, str | Path) or not str(value).strip():

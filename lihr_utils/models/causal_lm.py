@@ -12,6 +12,7 @@ from lihr_utils.models import pretrained
 from lihr_utils.models.catalogue import Spec
 
 _ATTENTION_DROPOUT = ("attention_dropout", "attn_pdrop", "attention_probs_dropout_prob")
+_UNSUPPORTED = {"rwkv": "cannot ignore padding", "xlnet": "does not read from left to right"}
 
 
 def config_from_spec(spec: Spec) -> Any:
@@ -22,6 +23,8 @@ def config_from_spec(spec: Spec) -> Any:
         raise ValueError(f"model_type={kind!r}: transformers has no such kind of model.")
     default = CONFIG_MAPPING[kind]()
     known = [*default.to_dict(), *default.attribute_map]
+    if "initializer_range" in fields.keys() - known:  # `init_std` arrives under that name
+        fields["init_std"] = fields.pop("initializer_range")
     for name in fields.keys() - known:  # transformers would take it, and ignore it
         raise unknown_name(f"field of {kind}", name, known)
     # These belong to a tokenizer, and may lie beyond a task's small vocabulary.
@@ -40,6 +43,10 @@ def checked(config: Any, dropout: float) -> Any:
     reads_ahead = kind in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
     if kind not in MODEL_FOR_CAUSAL_LM_MAPPING or reads_ahead:
         raise ValueError(f"model is a {config.model_type}: must be a causal language model.")
+    if config.model_type in _UNSUPPORTED:
+        raise ValueError(
+            f"model is a {config.model_type}, which {_UNSUPPORTED[config.model_type]}."
+        )
     text = config.get_text_config()
     rates = [k for k, v in text.to_dict().items() if "drop" in k and type(v) in (int, float)]
     if dropout > 0 and not set(rates) & set(_ATTENTION_DROPOUT):

@@ -1,15 +1,19 @@
 """Finding a pretrained model on the Hugging Face Hub or in a folder, with clear errors."""
 
 import hashlib
+import json
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 CONFIG = "config.json"
 _WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin")
+_WEIGHTS = [
+    f"{n}{end}" for n in ("model.safetensors", "pytorch_model.bin") for end in ("", ".index.json")
+]
 _MODEL_FILES = (*_WEIGHT_FILES, "*.json", "*.model", "*.txt")
 
 
@@ -62,6 +66,10 @@ def _commit(name: str, revision: str | None) -> str:
 def load_config(name: str, revision: str) -> Any:
     from transformers import AutoConfig
 
+    if is_folder(name) and resolve_revision(name, None) != revision:
+        raise ModelUnavailableError(
+            f"model={name!r}: that folder has changed since the run was made from it."
+        )
     with _explained(name):
         return AutoConfig.from_pretrained(name, **_where(name, revision))
 
@@ -71,13 +79,37 @@ def load_tokenizer(name: str, revision: str) -> Any:
     from transformers import AutoTokenizer
 
     with _explained(name):
-        return AutoTokenizer.from_pretrained(name, **_where(name, revision))
+        tokenizer = AutoTokenizer.from_pretrained(name, **_where(name, revision))
+        # Without its files, transformers makes up a tokenizer of special tokens alone.
+        if len(tokenizer) <= len(tokenizer.all_special_ids):
+            raise ValueError("it has no tokenizer. Save one beside it with save_pretrained().")
+    return tokenizer
+
+
+def fetch_weights(name: str, revision: str, quiet: bool) -> None:
+    """Download what is not on this machine yet, once, so that no run fails for lack of it."""
+    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+
+    def is_absent(file: str) -> bool:
+        return not isinstance(try_to_load_from_cache(name, file, revision=revision), str)
+
+    if is_folder(name):
+        return
+    with _explained(name, quiet):
+        for file in sorted(_WEIGHTS, key=is_absent):
+            with suppress(errors.RemoteEntryNotFoundError):
+                path = Path(hf_hub_download(name, file, revision=revision))
+                index = json.loads(path.read_bytes()) if path.suffix == ".json" else {}
+                for shard in set(index.get("weight_map", {}).values()):
+                    hf_hub_download(name, shard, revision=revision)
+                return
+        raise ValueError("it has no weights for PyTorch.")
 
 
 def load_weights(name: str, revision: str, config: Any, dtype: Any) -> Any:
     from transformers import AutoModelForCausalLM
 
-    with _explained(name), _no_progress_bar():
+    with _explained(name):
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             name, config=config, dtype=dtype, output_loading_info=True, **_where(name, revision)
         )
@@ -108,7 +140,7 @@ def _no_progress_bar() -> Iterator[None]:
 
 
 @contextmanager
-def _explained(name: str) -> Iterator[None]:
+def _explained(name: str, quiet: bool = True) -> Iterator[None]:
     from huggingface_hub import errors
 
     advice: dict[type[Exception], str] = {
@@ -122,7 +154,8 @@ def _explained(name: str) -> Iterator[None]:
         "out of reach or does not serve it. Connect, or give a folder that holds it.",
     }
     try:
-        yield
+        with _no_progress_bar() if quiet else nullcontext():
+            yield
     except (OSError, ValueError, errors.EntryNotFoundError) as error:
         causes: list[BaseException] = [error]
         while (cause := causes[-1].__cause__) is not None:

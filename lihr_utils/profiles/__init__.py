@@ -1,6 +1,6 @@
 """Profiles: YAML files of sizes, seeds and budgets, from which the notebooks make their configs."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -33,6 +33,8 @@ _ONE_METHOD_ONLY = {"dropout": "dropout", "rho": "sam"}
 _TASK_GROUPS = {"text": list(TEXT_OPERATIONS), "graphs": list(QUESTIONS)}
 _OTHER_RUNS = ["small_llama", "permutations", "permutations_lora"]
 """What else `per_task` can name: the runs whose curvature is measured, and notebook 10's."""
+_CHOICE_OF_MODEL = {"model", "revision", "lora_rank", "lora_alpha"}
+"""These go together, and those of the whole profile do not reach `_OTHER_RUNS`."""
 _NAMES_IN: dict[str, tuple[str, Iterable[str]]] = {
     **dict.fromkeys(["tasks", "alpha_tasks"], ("task", OPERATIONS)),
     **dict.fromkeys(["methods", "text_methods"], ("method", METHODS)),
@@ -89,8 +91,12 @@ class Profile(Settings):
     def _check_every_config(self) -> Self:
         self.sample_configs()
         self.language_configs()
-        for name in _OTHER_RUNS:  # a text task stands in for those that notebook 10 makes
-            self.config(self.ood_tasks[0], "lihr_rand", 0, **self.per_task.get(name, {}))
+        self.config(self.ood_tasks[0], "lihr_rand", 0, **self.small_llama)
+        # Notebook 10 makes its tasks and names its pretrained model; these stand in for them.
+        data: dict[str, Any] = {"train_inputs": [[0]], "train_labels": [0], "words": ["0", "1"]}
+        data |= {"test_inputs": [[1]], "test_labels": [0]}
+        self.config(Task(name="permutations", **data), "lihr_rand", 0)
+        self.config(Task(name="permutations_lora", **data), "lihr_rand", 0, model="owner/model")
         return self
 
     def sample_configs(self) -> list[RunConfig]:
@@ -103,6 +109,10 @@ class Profile(Settings):
         tasks = dict.fromkeys([*self.text_tasks, *self.ood_tasks])
         return [self.config(task, m, 0) for task in tasks for m in self.methods_on(task)]
 
+    def trains(self, config: RunConfig) -> bool:
+        own = self.text_methods if config.model != "transformer" else []
+        return config.method in (*self.methods, *own)
+
     def methods_on(self, task: str) -> list[str]:
         """List `text_methods`, less GrokTransfer where it has no numbers' rows to replace."""
         settings = self._settings_for(task)
@@ -113,10 +123,14 @@ class Profile(Settings):
     @property
     def small_llama(self) -> dict[str, Any]:
         """The changes that make a text run small enough for its curvature to be measured."""
-        return self.per_task.get("small_llama", {})
+        fresh = dict.fromkeys(sorted(_CHOICE_OF_MODEL)) | {"model": "llama"}
+        return fresh | self.per_task.get("small_llama", {})
 
     def _settings_for(self, task: str, **changes: Any) -> dict[str, Any]:
-        settings = {"model": "transformer"} | self.run | self.per_task.get(task, {}) | changes
+        shared = _without(self.run, _CHOICE_OF_MODEL if task in _OTHER_RUNS else ())
+        settings = (
+            {"model": "transformer"} | _changed(shared, self.per_task.get(task, {})) | changes
+        )
         return settings | {
             "model": "transformer" if task in OPERATIONS else read_model(settings["model"])
         }
@@ -157,13 +171,23 @@ def load_profile(source: str | Path, overrides: Mapping[str, Any] | None = None)
 
 def _laid_over(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     """Merge settings, those for single tasks too. One changed for all tasks replaces the base's."""
+    replaced = {*changes, *(_CHOICE_OF_MODEL if "model" in changes else ())}
     per_task = {
-        task: {name: value for name, value in settings.items() if name not in changes}
+        task: _without(settings, replaced - _CHOICE_OF_MODEL if task in _OTHER_RUNS else replaced)
         for task, settings in _per_task(base).items()
     }
     for task, settings in _per_task(changes).items():
-        per_task[task] = per_task.get(task, {}) | settings
-    return base | changes | {"per_task": per_task}
+        per_task[task] = _changed(per_task.get(task, {}), settings)
+    return _changed(base, changes) | {"per_task": per_task}
+
+
+def _changed(settings: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """Another model takes over neither the earlier one's revision nor its adapters."""
+    return _without(settings, _CHOICE_OF_MODEL if "model" in changes else ()) | changes
+
+
+def _without(settings: dict[str, Any], names: Container[str]) -> dict[str, Any]:
+    return {name: value for name, value in settings.items() if name not in names}
 
 
 def _per_task(values: dict[str, Any]) -> dict[str, dict[str, Any]]:
@@ -178,7 +202,7 @@ def _per_task(values: dict[str, Any]) -> dict[str, dict[str, Any]]:
         raise ValueError(f"per_task: {fixed[0]} is the small transformer's. Use text_{fixed[0]}.")
     for group, tasks in _TASK_GROUPS.items():
         if shared := given.pop(group, None):
-            given |= {task: shared | given.get(task, {}) for task in tasks}
+            given |= {task: _changed(shared, given.get(task, {})) for task in tasks}
     return given
 
 

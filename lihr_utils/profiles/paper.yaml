@@ -46,9 +46,10 @@ per_task:
   triangle_count: *qwen
   max_flow: *qwen
   # A Lanczos basis for a billion weights fits no GPU, so curvature is measured on this model.
-  small_llama: {model: llama, lr: 1e-3, weight_decay: 0.5, max_steps: 1000, eval_every: 50,
+  small_llama: {lr: 1e-3, weight_decay: 0.5, max_steps: 1000, eval_every: 50,
                 precision: float32, keep_weights: true}
-  permutations: {layers: 1, lr: 3e-3, weight_decay: 0.5, batch_size: 512, max_steps: 4000, eval_every: 25}
+  permutations: {layers: 1, lr: 3e-3, weight_decay: 0.5, batch_size: 512,
+                 max_steps: 4000, eval_every: 25}
   permutations_lora: {lora_rank: 8, lora_alpha: 16, lr: 1e-3, weight_decay: 0, sigma: 0.001,
                       batch_size: 8, max_steps: 100, eval_every: 20}
 

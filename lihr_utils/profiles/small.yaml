@@ -30,11 +30,13 @@ per_task:
     sigma: 0.01
     max_steps: 1000
     fixed_budget: true
-  graphs: {<<: *language, init_std: 0.1, batch_size: 32, alpha: 0.8, max_steps: 3000, eval_every: 250}
+  graphs: {<<: *language, init_std: 0.1, batch_size: 32, micro_batch_size: 16, alpha: 0.8,
+           max_steps: 3000, eval_every: 250}
   shortest_distance: &qwen {model: qwen3}
   triangle_count: *qwen
   max_flow: *qwen
-  permutations: {layers: 1, lr: 3e-3, weight_decay: 0.5, batch_size: 512, max_steps: 4000, eval_every: 25}
+  permutations: {layers: 1, lr: 3e-3, weight_decay: 0.5, sigma: 0.01, batch_size: 512,
+                 max_steps: 4000, eval_every: 25}
   permutations_lora: {lora_rank: 8, lora_alpha: 16, weight_decay: 0, sigma: 0.001,
                       batch_size: 8, max_steps: 100, eval_every: 20}
 

@@ -39,7 +39,8 @@ def accuracy_arms(profile: Profile, dropout_on: Sequence[str]) -> list[Arm]:
 def ood_arms(profile: Profile, **changes: Any) -> list[Arm]:
     """Table 6's methods and data augmentation, also on the whole orbit and the lifted group."""
     arms = []
-    for method in (method for method in _IN_TABLE_6 if method in profile.text_methods):
+    methods = [method for method in _IN_TABLE_6 if method in profile.text_methods]
+    for method in methods or profile.text_methods:
         name = METHOD_LABELS[method]
         variants: dict[str, dict[str, str]] = {name: {}}
         if has_partners(method):

@@ -71,7 +71,7 @@ class Study:
     def run(self, name: str, *grids: Grid) -> None:
         """Train what the store lacks of the profile's methods, and list every run in a CSV file."""
         configs = [c for grid in grids for cell in grid.cells() for c in grid.configs(*cell)]
-        wanted = [config for config in configs if config.method in self.profile.methods]
+        wanted = list(filter(self.profile.trains, configs))
         plan = Plan(wanted, self.store, self.workers, self.device, only_looking=not self.train)
         with open_screen() as screen:
             screen.line(plan.summary())

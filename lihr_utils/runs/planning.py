@@ -28,6 +28,9 @@ def check_runnable(configs: Iterable[RunConfig], device: torch.device) -> None:
     audited: set[Task] = set()
     for config in configs:
         _check_memory(config, device)
+        positions, length = model_size(config).positions, config.build_task().length
+        if positions is not None and 0 < positions < length:
+            raise ValueError(f"model has {positions} positions, and the task's rows need {length}.")
         task = config.task
         if isinstance(task, Task) and uses_group(config.settings) and task not in audited:
             judge_transform(task)

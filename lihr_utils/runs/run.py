@@ -1,5 +1,6 @@
 """A run as users see it: its outcome, its history and its weights."""
 
+import copy
 import math
 import warnings
 from functools import cached_property
@@ -125,7 +126,10 @@ class Run:
     def _checkpoint(self, step: int) -> tuple[Model, bool]:
         """Return the model at `step`, and whether it is a retrained one that left the record."""
         weights, notes = sound_tensors(self._folder / checkpoint_name(step)) or self._retrain(step)
-        model = build_model(self.record["architecture"], seed=0)
+        described = copy.deepcopy(self.record["architecture"])
+        if "revision" in self.settings:  # a folder may have moved since the record was made
+            described["LanguageModel"]["source"][0] = self.settings["model"]
+        model = build_model(described, seed=0)
         load_stored_weights(model, weights)
         return model.eval(), notes.get("replicate", False)
 

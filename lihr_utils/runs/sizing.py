@@ -25,6 +25,7 @@ class Size:
     width: int
     layers: int
     vocabulary: int
+    positions: int | None = None
 
     @property
     def parameters(self) -> int:
@@ -54,7 +55,8 @@ def _on_meta_device(described: str, lora: tuple[int, float] | None, dropout: flo
         weights = list(causal_lm.build(config, None, lora).parameters())
     trainable = sum(weight.numel() for weight in weights if weight.requires_grad)
     frozen, text = sum(weight.numel() for weight in weights) - trainable, config.get_text_config()
-    return Size(trainable, frozen, text.hidden_size, text.num_hidden_layers, text.vocab_size)
+    shape = text.hidden_size, text.num_hidden_layers, text.vocab_size
+    return Size(trainable, frozen, *shape, getattr(text, "max_position_embeddings", None))
 
 
 def memory_needed(config: RunConfig) -> float:

@@ -8,12 +8,14 @@ from functools import cached_property
 import torch
 
 from lihr_utils.checks import whole_number
+from lihr_utils.models.catalogue import is_pretrained
+from lihr_utils.models.pretrained import fetch_weights
 from lihr_utils.runs.config import RunConfig
 from lihr_utils.runs.machine import resolve_device
 from lihr_utils.runs.planning import check_runnable, seconds_per_step
 from lihr_utils.runs.progress import Progress, duration
 from lihr_utils.runs.run import Run
-from lihr_utils.runs.screen import Screen, open_screen
+from lihr_utils.runs.screen import Screen, in_notebook, open_screen
 from lihr_utils.runs.sizing import memory_needed
 from lihr_utils.runs.store import StoreLike, open_store
 from lihr_utils.runs.training import TrainingJob
@@ -44,7 +46,7 @@ def train(
     plan = Plan([config], store, 1, device)
     if plan.remaining:
         with open_screen(progress) as screen:
-            tracker = plan.tracker(screen)
+            tracker = plan.start(screen)
             while not TrainingJob(plan.store, config, plan.device, threads).do(tracker.report):
                 screen.status(0, "waiting for another process, which is training this run")
             tracker.finish(config, plan.collect(config))
@@ -130,14 +132,19 @@ class Plan:
             f"worker{'s' * (self.workers > 1)} if all use their whole budget."
         )
 
-    def tracker(self, screen: Screen) -> Progress:
+    def start(self, screen: Screen) -> Progress:
+        """Download the pretrained weights that the remaining runs need, and start the clock."""
+        needed = [config.settings for config in self.remaining if is_pretrained(config.model)]
+        for name, revision in {(each["model"], each["revision"]) for each in needed}:
+            screen.status(0, f"fetching {name}")
+            fetch_weights(name, revision, quiet=in_notebook())
         jobs = list(zip(self.remaining, self._step_seconds, strict=True))
         return Progress(screen, jobs, self.workers)
 
     def train(self, screen: Screen) -> None:
         if not self.remaining:
             return
-        tracker, start = self.tracker(screen), time.monotonic()
+        tracker, start = self.start(screen), time.monotonic()
         jobs = [TrainingJob(self.store, config, self.device) for config in self.remaining]
         with closing(run_jobs(jobs, self.workers, tracker.report)) as endings:
             for job, error in endings:

@@ -1,14 +1,16 @@
 """LIHR-RAND as a drop-in for `transformers.Trainer`."""
 
-from collections.abc import Callable, Iterable, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import islice
 from typing import Any
 
 from torch import Tensor, nn
 from transformers import Trainer
 
 from lihr_utils.randomness import keyed_generator
-from lihr_utils.standalone.examples import Example, Transform, read_example
+from lihr_utils.standalone.examples import Example, is_indexed, read_examples
 from lihr_utils.standalone.loop import LIHR
+from lihr_utils.standalone.partners import Transform, row_key
 
 AUDITED_EXAMPLES = 10_000
 
@@ -16,8 +18,9 @@ AUDITED_EXAMPLES = 10_000
 class LIHRTrainer(Trainer):
     """A `Trainer` that also takes the arguments of `LIHR`, and `TrainingArguments`' seed.
 
-    `held_out` defaults to `eval_dataset`. Before training, the transform is tried on the
-    training set, and its labels are compared with those of the examples that it lands on.
+    `held_out` defaults to `eval_dataset`, less the training examples. Before training, the
+    transform is tried on the training set, and its labels are compared with those of the examples
+    that it lands on.
     """
 
     def __init__(
@@ -41,40 +44,36 @@ class LIHRTrainer(Trainer):
             raise ValueError("LIHRTrainer takes a model, and no model_init.")
         assert self.model is not None
         self._input_name: str = getattr(self.model, "main_input_name", "input_ids")
-        others = self._evaluation_examples() if held_out is None else self._read(held_out)
-        rows = [example.inputs for example in others]
+        others = self._evaluation_examples() if held_out is None else held_out
         self._regularise: LIHR = LIHR(
-            self.model, transform, alpha, sigma, held_out=rows, label=label, seed=self.args.seed
+            self.model, transform, alpha, sigma, held_out=others, label=label, seed=self.args.seed
         )
         if alpha > 0:
             generator = keyed_generator(self.args.seed, "audit")
-            self._regularise._partners.audit(self._training_examples(), others, generator)
+            self._regularise._partners.audit(self._training_examples, generator)
 
-    def _read(self, dataset: Any, most: int | None = None) -> list[Example]:
-        if isinstance(dataset, Sized) and hasattr(dataset, "__getitem__"):
-            # A map-style dataset need not end its iteration at its length.
-            dataset = map(dataset.__getitem__, range(len(dataset))[:most])
-        return [read_example(item, self._input_name) for item in dataset]
-
-    def _evaluation_examples(self) -> list[Example]:
+    def _evaluation_examples(self) -> Iterator[Example]:
+        """Scripts often score their training set too, and that must not bar its partners."""
         given: Any = self.eval_dataset
         datasets = given.values() if isinstance(given, Mapping) else [given]
+        training = {row_key(each.inputs) for each in self._training_examples()}
         try:
-            return [each for data in datasets if data is not None for each in self._read(data)]
+            for data in datasets:
+                if data is not None and data is not self.train_dataset:
+                    examples = read_examples(data, self._input_name)
+                    yield from (each for each in examples if row_key(each.inputs) not in training)
         except ValueError as error:
             raise ValueError(
-                f"eval_dataset cannot be kept out of the partners. {error} Pass its tokenised "
+                f"eval_dataset cannot be kept out of the partners. {error} Or pass its tokenised "
                 "examples as held_out=, or held_out=[] to accept the leak."
             ) from None
 
-    def _training_examples(self) -> list[Example]:
+    def _training_examples(self) -> Iterable[Example]:
         """A stream, or text that the collator tokenises, is checked batch by batch alone."""
         data: Any = self.train_dataset
-        if not (isinstance(data, Sized) and hasattr(data, "__getitem__") and len(data)):
-            return []
-        first = data[0]
+        first = data[0] if is_indexed(data) and len(data) else None
         readable = isinstance(first, Mapping) and self._input_name in first
-        return self._read(data, AUDITED_EXAMPLES) if readable else []
+        return islice(read_examples(data, self._input_name), AUDITED_EXAMPLES) if readable else []
 
     def training_step(
         self, model: nn.Module, inputs: dict[str, Any], *arguments: Any, **named: Any

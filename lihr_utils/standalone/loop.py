@@ -11,7 +11,8 @@ from lihr_utils.checks import is_finite_number, positive_number, whole_number
 from lihr_utils.mixing import mixed_embeddings, mixed_inputs, token_embeddings
 from lihr_utils.noise import fingerprints, trainable, weight_noise
 from lihr_utils.randomness import keyed_generator
-from lihr_utils.standalone.examples import Partners, Transform, read_example, split_batch
+from lihr_utils.standalone.examples import read_examples, split_batch
+from lihr_utils.standalone.partners import Partners, Transform
 
 
 class LIHR:
@@ -54,8 +55,7 @@ class LIHR:
         self._model, self._alpha, self._sigma = model, float(alpha), sigma
         self._seed = whole_number("seed", seed, 0)
         self._input_name: str = getattr(model, "main_input_name", "input_ids")
-        rows = (read_example(item, self._input_name).inputs for item in held_out)
-        self._partners = Partners(transform, label, rows)
+        self._partners = Partners(transform, label, read_examples(held_out, self._input_name))
         self._step, self._generator = -1, torch.Generator()
         self._weights_seen: list[int] = []
 
@@ -87,6 +87,7 @@ class LIHR:
 
     def _mixing(self, batch: Any) -> AbstractContextManager[None]:
         inputs, examples = split_batch(batch, self._input_name)
+        self._partners.check_held_out(examples)
         partners = inputs.detach().to("cpu", copy=True)
         for row, example in zip(partners, examples, strict=True):
             row[example.kept] = self._partners.draw(example, self._generator)
