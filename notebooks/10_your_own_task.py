@@ -136,8 +136,9 @@ study.table("own_leakage", tables.leakage_table([task], draws=20), caption, "see
 # runs = lihr.sweep(configs, store="my-runs")
 # ```
 #
-# Here the sizes come from the profile. Keep the two controls: noise alone tells you whether the mixing
-# matters, and random partners tell you whether your invariance does.
+# Here the sizes come from the profile. Two controls are worth their time: noise alone tells you whether
+# the mixing matters, and random partners tell you whether your invariance does. Such differences are
+# small, so the controls run only where the profile has several seeds.
 
 # %%
 weight_decay, lihr_rand = Arm("weight_decay"), Arm("lihr_rand")
@@ -145,6 +146,8 @@ controls = [
     Arm("lihr_rand", "Noise only", alpha=0),
     Arm("lihr_rand", "Random partners", partners="random"),
 ]
+if len(study.profile.seeds) == 1:
+    controls = []
 grid = study.grid([task], [weight_decay, *controls, lihr_rand])
 study.run("10", grid)
 study.figure("own_curves", held_out_curves(grid, task), grid)
@@ -199,7 +202,7 @@ study.table(
 # %%
 torch.manual_seed(seed)
 config = study.profile.config(task, "lihr_rand", seed)
-width, steps = config.width, config.eval_every
+width, steps = config.width, 10  # enough to see that it runs
 model = nn.Sequential(
     nn.Embedding(task.vocab_size, width),
     nn.Flatten(),
@@ -235,7 +238,7 @@ from transformers import LlamaConfig, LlamaForCausalLM, PrinterCallback, Trainin
 
 
 def dataset(prompts: torch.Tensor, answers: torch.Tensor) -> list[dict]:
-    pairs = zip(prompts.tolist(), answers.tolist(), strict=True)
+    pairs = list(zip(prompts.tolist(), answers.tolist(), strict=True))[: sizes.examples]
     return [{"input_ids": [*x, y], "labels": [-100] * len(x) + [y]} for x, y in pairs]
 
 
@@ -290,6 +293,7 @@ else:
 # %% [markdown]
 # ## Something to try
 #
+# - `{"seeds": [0, 1, 2]}` brings in the controls. Does the invariance matter on $S_n$?
 # - Replace `permutation_task` by your own: rows of token ids, a class for each, and a transform.
 # - Add `Arm("lihr_rand", "Whole orbit", partners="orbit")` to the sweep. How much does the leak flatter it?
 # - Let the transform use only $g$ that swap two elements. Does a smaller set still help?

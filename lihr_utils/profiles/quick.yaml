@@ -24,20 +24,20 @@ per_task:
     weight_decay: 0.5
     alpha: 0.5
     sigma: 0.01
-    max_steps: 500
+    max_steps: 600
     eval_every: 50
     fixed_budget: true
   graphs: {<<: *language, init_std: 0.1, batch_size: 32, micro_batch_size: 16, alpha: 0.8,
-           max_steps: 500, eval_every: 125}
+           test_graphs: 150, max_steps: 400, eval_every: 100}
   permutations: {layers: 1, lr: 5e-3, weight_decay: 0.5, sigma: 0.01, batch_size: 512,
-                 max_steps: 1500, eval_every: 20}
+                 max_steps: 1200, eval_every: 50}
   permutations_lora: {lora_rank: 8, lora_alpha: 16, lr: 1e-3, weight_decay: 0, sigma: 0.001,
-                      batch_size: 8, max_steps: 10, eval_every: 5}
+                      batch_size: 4, max_steps: 10, eval_every: 10}
 
 examples: 256
 directions: 8
 trace_every: 250
-llama_trace_every: 250
+llama_trace_every: 300
 measure_alphas: [0.2, 0.4, 0.6, 1.0]
 bound_steps: 48
 single_examples: 6

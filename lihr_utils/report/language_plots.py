@@ -91,9 +91,7 @@ def final_accuracy(grid: Grid, tasks: Sequence[str], table: int) -> Figure:
 def accuracy_maps(grid: Grid, task: str) -> Figure:
     """Where each arm is right over [0, 2p)². Training pairs all lie in the lower left quarter."""
     arms = grid.arms_on(task)
-    figure, all_axes = panels(
-        len(arms), height=3.1 if len(arms) <= 6 else 2.6, across=3 + (len(arms) > 6)
-    )
+    figure, all_axes = panels(len(arms), height=2.7, across=4)
     colours = mpl.colormaps["cividis"].with_extremes(bad="white")
     for axes, arm in zip(all_axes, arms, strict=True):
         runs = grid.runs(task, arm)
@@ -109,7 +107,7 @@ def accuracy_maps(grid: Grid, task: str) -> Figure:
         axes.set(xlabel="a", ylabel="b")
         axes.set_title(grid.label(task, arm), size=9)
     scale = mpl.cm.ScalarMappable(mpl.colors.Normalize(0, 1), colours)
-    label = "share of the seeds that answer correctly"
+    label = "seeds that are right"
     figure.colorbar(scale, ax=all_axes, label=label, format=PercentFormatter(1), shrink=0.7)
     figure.suptitle(grid.title(task))
     return figure

@@ -20,6 +20,7 @@ from lihr_utils.report.grid import Arm, Grid
 from lihr_utils.report.style import PARTNER_LINES, colour, panels, styled
 from lihr_utils.report.summaries import last_step, mean_steps
 from lihr_utils.runs.run import Run
+from lihr_utils.tasks.task import Task
 
 
 def _mark_grokking(axes: Axes, runs: Sequence[Run]) -> None:
@@ -75,13 +76,15 @@ def training_curves(grid: Grid, task: str, arms_by_title: Mapping[str, Sequence[
 
 
 @styled
-def held_out_curves(grid: Grid, task: str, arms: Sequence[Arm] | None = None) -> Figure:
+def held_out_curves(grid: Grid, task: str | Task, arms: Sequence[Arm] | None = None) -> Figure:
     """Held-out accuracy of several arms in one panel."""
     figure, (axes,) = panels(1, height=3.8)
     keys = []
     for arm in arms or grid.arms:
         runs = grid.runs(task, arm)
-        line = PARTNER_LINES[runs[0].settings.get("partners", "train")]
+        settings = runs[0].settings
+        unmixed = settings["method"].startswith("lihr") and settings["alpha"] == 0
+        line = "-." if unmixed else PARTNER_LINES[settings.get("partners", "train")]
         draw_curves(axes, runs, "test_acc", linestyle=line)
         missing = "" if any(run.record for run in runs) else " (not run)"
         keys.append(key(grid.label(task, arm) + missing, colour(arm.method), linestyle=line))
