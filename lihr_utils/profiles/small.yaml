@@ -30,9 +30,12 @@ per_task:
     sigma: 0.01
     max_steps: 1000
     fixed_budget: true
+  # From half of the pairs, these two are still only memorised at twice the budget.
+  text_sub: {train_fraction: 0.7}
+  text_div: {train_fraction: 0.7}
   graphs: {<<: *language, init_std: 0.1, batch_size: 32, micro_batch_size: 16, alpha: 0.8,
            max_steps: 3000, eval_every: 250}
-  shortest_distance: &qwen {model: qwen3}
+  shortest_distance: &qwen {model: qwen3, eval_every: 500}
   triangle_count: *qwen
   max_flow: *qwen
   permutations: {layers: 1, lr: 3e-3, weight_decay: 0.5, sigma: 0.01, batch_size: 512,
@@ -41,6 +44,7 @@ per_task:
                       batch_size: 8, max_steps: 100, eval_every: 20}
 
 trace_every: 250
+llama_trace_every: 200
 matrix_size: 500
 population_lrs: [1e-3, 2e-3, 3e-3]
 population_steps: 1200
