@@ -167,11 +167,12 @@ def error_against_cost(frame: pd.DataFrame) -> Figure:
 @styled
 def scatter_grid(frame: pd.DataFrame, xs: Mapping[str, str], y: str, y_label: str) -> Figure:
     """A dot for each model and a panel for each measure, titled with Kendall's τ."""
-    figure, all_axes = panels(len(xs), height=2.5 if len(xs) > 4 else 3.2, across=4)
+    across = 3 if len(xs) % 4 else 4
+    figure, all_axes = panels(len(xs), height=2.5 if len(xs) > 4 else 3.2, across=across)
     methods = list(frame["method"].unique()) if "method" in frame else []
     for index, (axes, (column, label)) in enumerate(zip(all_axes, xs.items(), strict=True)):
         axes.set_xlabel(label, size=9)
-        axes.set_ylabel("" if index % 4 else y_label)
+        axes.set_ylabel("" if index % across else y_label)
         if frame.empty:
             mark_not_run(axes, why_empty(frame))
             continue
