@@ -6,6 +6,7 @@ from helpers import swap, task_with, tiny, train
 
 import lihr_utils as lihr
 from lihr_utils.methods import METHODS, grok_transfer
+from lihr_utils.models import answers
 from lihr_utils.models.transformer import Transformer
 from lihr_utils.runs import trainer
 from lihr_utils.tasks.modular import OPERATIONS, orbit
@@ -39,7 +40,7 @@ def test_x_is_its_own_partner_where_every_draw_is_held_out():
 def rows_seen_in_training(config, monkeypatch):
     """Collect all that reaches the transformer, or GrokTransfer's MLP, outside evaluation."""
     seen = set()
-    real_logits, real_transfer = trainer.fast_logits, grok_transfer.transfer_embedding
+    real_logits, real_transfer = answers.fast_logits, grok_transfer.transfer_embedding
 
     def logits(model: Transformer, tokens, partners=None, alpha=0.0):
         if model.training:
@@ -52,7 +53,7 @@ def rows_seen_in_training(config, monkeypatch):
         seen.update(as_set(inputs))
         return real_transfer(factor, inputs, *rest)
 
-    monkeypatch.setattr(trainer, "fast_logits", logits)
+    monkeypatch.setattr(answers, "fast_logits", logits)
     monkeypatch.setattr(trainer, "transfer_embedding", transfer)
     train(config)
     return seen

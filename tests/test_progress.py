@@ -53,10 +53,12 @@ def test_a_narrow_terminal_still_shows_each_workers_held_out_accuracy():
 
 def test_the_estimate_counts_evaluation_and_pretraining(monkeypatch):
     monkeypatch.setattr(planning, "_trials", {})
-    monkeypatch.setattr(planning, "_trial", lambda *_: (1.0, 10.0, 0.5))
+    monkeypatch.setattr(planning, "_trial", lambda *_: (1.0, 10.0 / 7**2, 0.5))
     cpu = torch.device("cpu")
-    assert planning.seconds_per_step(tiny(eval_every=5), cpu) == 3
-    assert planning.seconds_per_step(tiny(method="grok_transfer", transfer_steps=80), cpu) == 5
+    assert planning.seconds_per_step(tiny(eval_every=5), cpu) == pytest.approx(3)
+    assert planning.seconds_per_step(
+        tiny(method="grok_transfer", transfer_steps=80), cpu
+    ) == pytest.approx(5)
 
 
 def test_a_run_that_fails_in_its_trial_steps_does_not_stop_the_sweep(monkeypatch):
