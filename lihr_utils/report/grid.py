@@ -93,8 +93,12 @@ class Grid:
         return task_title(settings["task"]) + (f" (mod {settings['p']})" if "p" in settings else "")
 
     def provenance(self) -> str:
-        """Name the seeds, and the hardware on which the stored runs were trained."""
-        records = [run.record for cell in self.cells() for run in self.runs(*cell) if run.record]
+        """Name the seeds and the hardware, and count the runs that are missing."""
+        runs = [run for cell in self.cells() for run in self.runs(*cell)]
+        if not (records := [run.record for run in runs if run.record]):
+            return f"{seeds_text(self.seeds)}; not run"
         machines = [m for r in records for m in (r["machine"], *r["earlier_machines"])]
         hardware = " and ".join(sorted({machine["hardware"] for machine in machines}))
-        return f"{seeds_text(self.seeds)}; {'trained on ' + hardware if hardware else 'not run'}"
+        missing = len(runs) - len(records)
+        gap = f"; {missing} of {len(runs)} runs not run" if missing else ""
+        return f"{seeds_text(self.seeds)}; trained on {hardware}{gap}"

@@ -27,6 +27,10 @@ _TRIVIAL: dict[str, Any] = {"color": "#AAAAAA", "linewidth": 3, "alpha": 0.6}
 _PAPER: dict[str, Any] = {"marker": "D", "mfc": "white", "ms": 5, "ls": ""}
 
 
+def _marked(arm: Arm) -> str:
+    return arm.label + " (leaks)" * (arm.changes.get("partners") == "orbit")
+
+
 @styled
 def curves(grid: Grid, tasks: Sequence[str], arms: Sequence[Arm], training: bool = False) -> Figure:
     """Held-out accuracy over whole runs, above the best trivial predictor; a panel a task."""
@@ -38,7 +42,7 @@ def curves(grid: Grid, tasks: Sequence[str], arms: Sequence[Arm], training: bool
             draw_curves(axes, runs, "test_acc", linestyle=PARTNER_LINES[partners])
             if training:
                 draw_curves(axes, runs, "train_acc", **TRAINING_LINE)
-            label = arm.label + " (leaks)" * (partners == "orbit")
+            label = _marked(arm)
             keys[label] = key(label, colour(arm.method), linestyle=PARTNER_LINES[partners])
         accuracy_axes(axes, grid.title(task), "accuracy" if training else "held-out accuracy")
         axes.axhline(best_trivial(grid.splits(task)), zorder=1, **_TRIVIAL)
@@ -72,7 +76,9 @@ def final_accuracy(grid: Grid, tasks: Sequence[str], table: int) -> Figure:
             if (paper := paper_mean(table, task, arm.method)) is not None:
                 axes.plot(paper / 100, row, color="#444444", **_PAPER)
         axes.axvline(best_trivial(grid.splits(task)), **_TRIVIAL)
-        labels = [grid.label(task, arm) if axes is all_axes[0] else "" for arm in arms]
+        # The first panel's labels serve all, and each task leaks another share.
+        names = [grid.label(task, arm) if len(tasks) == 1 else _marked(arm) for arm in arms]
+        labels = names if axes is all_axes[0] else [""] * len(arms)
         axes.set_yticks(range(len(arms)), labels)
         axes.set(title=grid.title(task), xlabel="held-out accuracy", xlim=(0, 1.03))
         axes.set_ylim(len(arms) - 0.4, -0.6)
@@ -91,7 +97,7 @@ def final_accuracy(grid: Grid, tasks: Sequence[str], table: int) -> Figure:
 def accuracy_maps(grid: Grid, task: str) -> Figure:
     """Where each arm is right over [0, 2p)². Training pairs all lie in the lower left quarter."""
     arms = grid.arms_on(task)
-    figure, all_axes = panels(len(arms), height=2.7, across=4)
+    figure, all_axes = panels(len(arms), height=2.7, across=4 if len(arms) == 4 else 3)
     colours = mpl.colormaps["cividis"].with_extremes(bad="white")
     for axes, arm in zip(all_axes, arms, strict=True):
         runs = grid.runs(task, arm)
