@@ -5,15 +5,13 @@
 It takes two minutes on an otherwise idle core, and fails if the CPU target is missed.
 """
 
-import argparse
 import json
 import sys
 from collections.abc import Callable
 from contextlib import nullcontext
-from pathlib import Path
 
 import torch
-from training import milliseconds
+from training import milliseconds, read_options
 
 import lihr_utils as lihr
 from lihr_utils.profiles import load_profile
@@ -45,10 +43,7 @@ def own_loop_step(device: torch.device, with_lihr: bool) -> Callable[[], None]:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default="cpu")
-    parser.add_argument("--save", type=Path, help="write the measurements to this JSON file")
-    options = parser.parse_args()
+    options = read_options(__doc__)
     device = resolve_device(options.device)
 
     pairs = {

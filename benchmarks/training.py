@@ -104,11 +104,15 @@ def time_sweep(device: torch.device) -> tuple[float, float]:
     return sum(run.record["outcome"]["steps"] for run in runs) / seconds, peak / 1e6
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
+def read_options(description: str | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--save", type=Path, help="write the measurements to this JSON file")
-    options = parser.parse_args()
+    return parser.parse_args()
+
+
+def main() -> int:
+    options = read_options(__doc__)
     device = resolve_device(options.device)
 
     baseline = {"baseline": baseline_step(device)}

@@ -45,6 +45,14 @@ def _mean(subject: Subject, loss_fn: LossFn, split: str, direction: str = "none"
     return perturbed_loss(subject.model, loss_fn, batches, mix, 0, draws, seed=int(split == "test"))
 
 
+def _scores(subject: Subject, split: str) -> Values:
+    """Score the weights anew: retrained ones may not be those of the recorded curve."""
+    return {
+        "train_loss": _mean(subject, cross_entropy(), "train").value,
+        "error": _mean(subject, error_rate, split).value,
+    }
+
+
 def along_direction(
     subject: Subject,
     direction: str,
@@ -138,9 +146,7 @@ def sharpness(
     model.rescale(value_scale, logit_scale)
     chunks, batches = subject.batches(PROBE_BATCH, examples), subject.batches(m, examples)
     values = _with_error("trace", trace(Hessian(model, cross_entropy(), chunks), probes))
-    # Scored here, since retrained weights may not be those of the recorded curve.
-    values["train_loss"] = _mean(subject, cross_entropy(), "train").value
-    values["error"] = _mean(subject, error_rate, "test").value
+    values |= _scores(subject, "test")
     for rule in ("train", "orbit"):
         mixed = model, cross_entropy(alpha), chunks, subject.mix(rule)
         values |= _with_error(f"trace_{rule}", invariant_trace(*mixed, probes))
@@ -169,8 +175,7 @@ def ood_sharpness(
     """The out-of-domain error of a model on text arithmetic, and a few of its sharpnesses."""
     model, chunks = subject.model, subject.batches(PROBE_BATCH, examples)
     values = _with_error("trace", trace(Hessian(model, cross_entropy(), chunks), probes, sketch=0))
-    values["train_loss"] = _mean(subject, cross_entropy(), "train").value
-    values["error"] = _mean(subject, error_rate, "ood").value
+    values |= _scores(subject, "ood")
     # Every model meets the same partners, whichever group it was trained with.
     for group in GROUPS:
         mix = dataclasses.replace(subject, config=subject.config.replace(group=group)).mix("train")

@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader
 
 IGNORED = -100
 """Hugging Face's label for a token that carries no loss."""
+_COLUMNS = ("attention_mask", "labels")
 
 
 @dataclass(frozen=True)
@@ -69,10 +70,8 @@ def split_batch(batch: Any, name: str) -> tuple[Tensor, list[Example]]:
         padded = batch.get("attention_mask") is not None
         if not padded and isinstance(positions, Tensor) and (positions[..., 1:] == 0).any():
             raise ValueError("The batch packs several examples into a row. Pad them instead.")
-        known = ("attention_mask", "labels")
-        parts |= {key: batch[key].cpu() for key in known if isinstance(batch.get(key), Tensor)}
-    rows = (dict(zip(parts, row, strict=True)) for row in zip(*parts.values(), strict=True))
-    return inputs, [read_example(row, name) for row in rows]
+        parts |= {key: batch[key].cpu() for key in _COLUMNS if isinstance(batch.get(key), Tensor)}
+    return inputs, list(read_examples(parts, name))
 
 
 def read_examples(data: Any, name: str) -> Iterator[Example]:
@@ -80,7 +79,7 @@ def read_examples(data: Any, name: str) -> Iterator[Example]:
     if isinstance(data, DataLoader):
         return (example for batch in data for example in split_batch(batch, name)[1])
     if isinstance(data, Mapping):
-        columns = {key: data[key] for key in ("attention_mask", "labels") if key in data}
+        columns = {key: data[key] for key in _COLUMNS if key in data}
         columns[name] = input_of(data, name)
         data = (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
     elif is_indexed(data):  # such a data set need not end its iteration at its length
