@@ -167,7 +167,7 @@ study.say(*(language_tables.finding(grid, name, compared) for name in tasks))
 # Change `overrides` in the first cell, and run the notebook again.
 #
 # - `{"max_steps": 1500}`: does the ranking hold at a later step?
-# - `{"init_std": 0.05}`: a larger start makes weight decay grok later. Does LIHR then come out ahead?
+# - `{"init_std": 0.05}`: the noise is then small beside the weights. Does the ranking change?
 # - `{"text_tasks": ["max_flow"]}`: can any method beat min(deg s, deg t)?
 # - `{"model": "qwen3"}`, or the name of any causal language model on the Hugging Face Hub, with
 #   `"lora_rank": 8`. A pretrained model is far slower; the notebook prints an estimate first.

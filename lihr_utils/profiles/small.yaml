@@ -30,7 +30,7 @@ per_task:
     sigma: 0.01
     max_steps: 1000
     fixed_budget: true
-  # From half of the pairs, these two are still only memorised at twice the budget.
+  # Enough pairs for weight decay to learn these two within the budget.
   text_sub: {train_fraction: 0.7}
   text_div: {train_fraction: 0.7}
   graphs: {<<: *language, init_std: 0.1, batch_size: 32, micro_batch_size: 16, alpha: 0.8,
