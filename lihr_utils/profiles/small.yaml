@@ -46,8 +46,10 @@ per_task:
                       batch_size: 8, max_steps: 100, eval_every: 20}
   confirmation: {p: 97, width: 128, batch_size: 512}
 
-trace_every: 250
+trace_every: 500
 llama_trace_every: 200
+bound_steps: 96
+single_examples: 24
 matrix_size: 500
 matrix_seeds: 20
 matrix_products: [12, 24, 48, 100]
