@@ -12,7 +12,7 @@ from scipy import stats
 from lihr_utils.profiles import load_profile
 from lihr_utils.report import markup
 from lihr_utils.report.claims import readme
-from lihr_utils.report.claims.ledger import TOPICS, Row
+from lihr_utils.report.claims.ledger import TOPICS, Row, effects_plot
 from lihr_utils.report.claims.rule import Band, Claim, Direction, Effect
 from lihr_utils.report.correlation import kendall
 from lihr_utils.report.intervals import PERCENT, Finding, over_seeds, saving
@@ -223,6 +223,25 @@ def test_times_are_compared_on_one_kind_of_cpu_alone(cpu, text):
 def test_a_band_is_stated_in_its_row():
     claim = Claim("X1", "Error", "2%", Band(-math.inf, 0.1), lambda _: None, PERCENT)
     assert Row(claim, [Size("paper", {})]).cells()["Claim"] == "X1. Error (holds up to 10%)"
+
+
+@pytest.mark.parametrize(
+    ("found", "marks"),
+    [
+        ((0.5, 0.2, 0.8), {("o", 0.5, "filled")}),
+        ((0.5, -3, 0.8), {("o", 0.5, "filled"), ("<", -1, "open")}),
+        ((2.5, 1, 4), {(">", 2, "filled"), (">", 2, "open")}),
+    ],
+)
+def test_the_figure_marks_what_its_edge_cuts_off(found, marks):
+    sizes = [Size("paper", {}), Size("small", {})]
+    row = Row(Claim("X1", "Gain", "1", Effect(1), lambda _: finding(*found), PERCENT), sizes)
+    ledger = SimpleNamespace(rows=lambda: [row], sizes=sizes)
+    assert marks == {
+        (line.get_marker(), *line.get_xdata(), "open" if line.get_mfc() == "white" else "filled")
+        for line in effects_plot(ledger).axes[0].lines
+        if line.get_marker() != "None"
+    }
 
 
 def test_a_difference_of_taus_resamples_both_measures_together():

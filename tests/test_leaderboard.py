@@ -6,6 +6,7 @@ import torch
 
 from lihr_utils.profiles import load_profile
 from lihr_utils.report import leaderboard_views as views
+from lihr_utils.report.grid import Arm
 from lihr_utils.report.leaderboard import CONTESTANTS, SIGMAS, Leaderboard, candidates, standing
 from lihr_utils.report.study import Study
 from lihr_utils.report.toy_problems import diagonal_networks
@@ -87,6 +88,18 @@ def test_each_stage_waits_for_the_whole_of_the_one_before(tmp_path):
     finer = board(search_trials=4)
     assert finer.recipe() is None
     assert set(views.race_table(finer)["Steps to 99%"]) == {"not run"}
+
+
+def test_a_missing_arm_is_marked_beside_one_that_has_run(tmp_path):
+    study, arms = (
+        Study("smoke", {}, True, "cpu", 1, tmp_path),
+        [Arm("weight_decay"), Arm("lihr_rand")],
+    )
+    study.run("one", study.grid(["add"], arms[:1]))
+    (axes,) = views.sweep_plot(study.grid(["add"], arms), {"lr": {1e-3: arms}}).axes
+    (mark,) = axes.texts
+    assert mark.get_text() == "not run"
+    assert axes.lines[0].get_xdata()[0] < 0 < mark.get_position()[0]
 
 
 def test_the_diagonal_networks_fit_and_their_hessian_is_autograds():

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from statistics import fmean, median
+from typing import Any
 
 import pandas as pd
 from matplotlib.axes import Axes
@@ -195,9 +196,10 @@ def sweep_plot(grid: Grid, sweeps: Sweeps) -> Figure:
             for arm, shift in zip(arms, (-0.1, 0.1), strict=True):
                 runs = grid.runs(task, arm)
                 _dots(axes, [column + shift] * len(runs), runs, across=False)
-            if not any(run.record for arm in arms for run in grid.runs(task, arm)):
-                look = {"rotation": 90, "ha": "center", "va": "center", "color": "#777777"}
-                axes.text(column, 0.5, NOT_RUN, look, transform=axes.get_xaxis_transform())
+                if not any(run.record for run in runs):
+                    look: dict[str, Any] = {"rotation": 90, "ha": "center", "va": "center"}
+                    look |= {"color": colour(arm.method), "transform": axes.get_xaxis_transform()}
+                    axes.text(column + 1.5 * shift, 0.5, NOT_RUN, **look)
         axes.set_xticks(range(len(by_value)), [f"{value:g}" for value in by_value])
         axes.set(xlabel=_SWEPT[name], xlim=(-0.5, len(by_value) - 0.5))
         axes.grid(axis="y")

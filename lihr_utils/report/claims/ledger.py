@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 import pandas as pd
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from lihr_utils.report.axes import key, mark_row_not_run
@@ -13,6 +14,7 @@ from lihr_utils.report.claims.evidence import Evidence
 from lihr_utils.report.claims.rule import VERDICTS, Band, Claim, Effect
 from lihr_utils.report.curvature_plots import BLUE, GREY, ORANGE
 from lihr_utils.report.grid import hardware
+from lihr_utils.report.intervals import Finding
 from lihr_utils.report.paper import NO_VALUE
 from lihr_utils.report.study import Study
 from lihr_utils.report.style import styled
@@ -125,6 +127,20 @@ class Ledger:
         return f"Of {len(self.claims)} claims: {each}."
 
 
+def _draw_share(axes: Axes, share: Finding, height: float, shade: str) -> None:
+    left, right = _SHOWN_SHARES
+    ends = [min(max(end, left), right) for end in (share.low, share.high)]
+    axes.plot(ends, [height] * 2, color=shade, lw=1.2)
+    for edge, marker, passed in ((left, "<", share.low < left), (right, ">", share.high > right)):
+        if passed:
+            axes.plot(edge, height, marker, color=shade, mfc="white", ms=5)
+    # A censored run or the edge of the plot leaves a bound, and an arrow says so.
+    for x in {share.least, share.most} - {-math.inf, math.inf}:
+        above, below = x > right or share.most > x, x < left or share.least < x
+        marker = ">" if above else "<" if below else "o"
+        axes.plot(min(max(x, left), right), height, marker, color=shade, ms=5)
+
+
 @styled
 def effects_plot(ledger: Ledger) -> Figure:
     """Each claimed effect on one scale, where 0 is none and 1 is the paper's."""
@@ -136,14 +152,7 @@ def effects_plot(ledger: Ledger) -> Figure:
         assert isinstance(row.claim.test, Effect)
         for (size, found), height in zip(row.findings.items(), (y - 0.17, y + 0.17), strict=True):
             if found:
-                share = row.claim.test.as_share(found)
-                ends = [min(max(end, left), right) for end in (share.low, share.high)]
-                axes.plot(ends, [height] * 2, color=shades[size], lw=1.2)
-                # A censored run or the edge of the plot leaves a bound, and an arrow says so.
-                for x in {share.least, share.most} - {-math.inf, math.inf}:
-                    above, below = x > right or share.most > x, x < left or share.least < x
-                    marker = ">" if above else "<" if below else "o"
-                    axes.plot(min(max(x, left), right), height, marker, color=shades[size], ms=5)
+                _draw_share(axes, row.claim.test.as_share(found), height, shades[size])
         if row.basis is None:
             mark_row_not_run(axes, y)
     for x in (0, 1):
@@ -157,6 +166,7 @@ def effects_plot(ledger: Ledger) -> Figure:
         key(f"ours at {size.name}, with its 95% interval", shade, marker="o", ms=5)
         for size, shade in shades.items()
     ]
-    keys.append(key("beyond this point", marker=">", ls="", ms=5))
-    figure.legend(handles=keys, loc="outside lower center", ncols=3)
+    keys.append(key("the estimate lies beyond", marker=">", ls="", ms=5))
+    keys.append(key("the interval goes on", marker=">", ls="", mfc="white", ms=5))
+    figure.legend(handles=keys, loc="outside lower center", ncols=4)
     return figure
