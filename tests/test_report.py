@@ -9,6 +9,7 @@ from helpers import tiny
 
 from lihr_utils.report import markup, plots, style, summaries, tables
 from lihr_utils.report import study as study_module
+from lihr_utils.report.folders import result_folders
 from lihr_utils.report.grid import Arm
 from lihr_utils.report.paper import paper_cell
 from lihr_utils.report.study import Study
@@ -141,3 +142,13 @@ def test_a_notebook_starts_no_long_training_unasked(study, monkeypatch, train, l
     study.train, grid = train, study.grid(["add"], [Arm("weight_decay")], seeds=[0])
     study.run("test", grid)
     assert grid.runs("add", grid.arms[0])[0].status == ("censored" if trains else "not run")
+
+
+def test_nothing_is_written_among_the_tracked_files_of_another_checkout(tmp_path):
+    results = tmp_path.resolve() / "results"
+    assert result_folders("small", results).runs == results / "small" / "runs"
+    (tmp_path / "notebooks").mkdir()
+    (tmp_path / "run_all.sh").touch()
+    folders = result_folders("small", results)
+    assert folders.runs.parent == folders.tables.parent == results / "small" / "local"
+    assert result_folders("quick", results).runs == results / "quick" / "runs"

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lihr_utils.profiles import COMMITTED
-from lihr_utils.runs.machine import checkout
+from lihr_utils.runs.machine import checkout, is_checkout
 from lihr_utils.runs.store import Store
 
 
@@ -17,7 +17,11 @@ class Folders:
 
     @property
     def _untracked(self) -> Path:
-        return self.home / "local" if self.home == self.tracked else self.home
+        # The results of another checkout are tracked too, though not by ours.
+        results = self.home.parent
+        in_a_checkout = results.name == "results" and is_checkout(results.parent)
+        in_git = self.home == self.tracked or (in_a_checkout and self.home.name in COMMITTED)
+        return self.home / "local" if in_git else self.home
 
     @property
     def runs(self) -> Path:

@@ -21,14 +21,14 @@ def listed_runs(folders: Folders, sources: list[Path]) -> tuple[set[str], set[st
     """Return the ids of the runs that these notebooks drew from, and of those that they lacked."""
     stored: set[str] = set()
     missing: set[str] = set()
-    for row in _listed(folders, RUN_LIST_PREFIX, sources):
+    for row in _listed(folders.tables, RUN_LIST_PREFIX, sources):
         (missing if row["status"] == "not run" else stored).add(row["run"])
     return stored, missing
 
 
-def _listed(folders: Folders, prefix: str, sources: list[Path]) -> Iterator[dict[str, str]]:
+def _listed(tables: Path, prefix: str, sources: list[Path]) -> Iterator[dict[str, str]]:
     for source in sources:
-        for path in folders.tables.glob(f"{prefix}{source.stem[:2]}*.csv"):
+        for path in tables.glob(f"{prefix}{source.stem[:2]}*.csv"):
             with path.open(encoding="utf-8") as file:
                 yield from csv.DictReader(file)
 
@@ -61,7 +61,7 @@ def publish_measurements(folders: Folders, sources: list[Path]) -> int:
     """Copy the measurements that these notebooks drew from."""
     assert folders.committed_runs is not None
     count = 0
-    for row in _listed(folders, MEASUREMENT_LIST_PREFIX, sources):
+    for row in _listed(folders.tables, MEASUREMENT_LIST_PREFIX, sources):
         local, target = folders.runs / row["file"], folders.committed_runs / row["file"]
         if is_sound_measurement(local) and not is_sound_measurement(target):
             write_atomically(target, local.read_bytes())
@@ -79,12 +79,12 @@ def publish_remaining(study: Study, sources: list[Path]) -> None:
     """Price what the published lists of runs lack."""
     folders = study.folders
     assert folders.tracked is not None
-    published = Folders(folders.tracked, tracked=None)
+    published = folders.tracked / "tables"
     lists = {s.stem[:2]: list(_listed(published, RUN_LIST_PREFIX, [s])) for s in sources}
     study.table(
         REMAINING, remaining.remaining_table(study, lists), remaining.CAPTION, "an estimate"
     )
-    _copy_new(sorted(folders.tables.glob(f"{REMAINING}.*")), published.tables, since=0)
+    _copy_new(sorted(folders.tables.glob(f"{REMAINING}.*")), published, since=0)
 
 
 def publish_verdicts(project: Path) -> None:

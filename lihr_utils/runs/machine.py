@@ -23,7 +23,11 @@ DISTRIBUTION = "lihr-utils"
 def checkout() -> Path | None:
     """Return the project's folder if this code runs from one, and None from an installed wheel."""
     root = Path(__file__).resolve().parents[2]
-    return root if (root / "run_all.sh").is_file() and (root / "notebooks").is_dir() else None
+    return root if is_checkout(root) else None
+
+
+def is_checkout(folder: Path) -> bool:
+    return (folder / "run_all.sh").is_file() and (folder / "notebooks").is_dir()
 
 
 def device_name(name: str | torch.device) -> str:
