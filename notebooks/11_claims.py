@@ -51,8 +51,9 @@ torch.set_num_threads(1)  # on matrices this small, more threads only wait for e
 # ## The rule
 #
 # A claim is measured once for each seed, against a baseline with the same seed. That gives a mean and
-# Student's 95% interval; ratios of steps are averaged on a log scale. A rank correlation has its interval from resampling the models. We compare with
-# the paper's *tables* where they give the quantity, and otherwise with its text.
+# Student's 95% interval. Ratios of positive quantities, and the bound's measure, are averaged on a log scale, or
+# their intervals would reach below zero. A rank correlation has its interval from resampling the models. We
+# compare with the paper's *tables* where they give the quantity, and otherwise with its text.
 #
 # | Verdict | A claimed effect | A claimed sign | A claimed level |
 # | --- | --- | --- | --- |
@@ -67,6 +68,8 @@ torch.set_num_threads(1)  # on matrices this small, more threads only wait for e
 # - The verdict is that of `paper` where it was run, and otherwise that of the reduced profile.
 # - Partners are leak-free, and grokking is 99% held-out accuracy. "Other readings" says where the whole
 #   orbit, 100%, or the other size would change a verdict, as far as those runs are stored.
+# - For the curvature rows, we chose the log scale after seeing C5 to C8. So "Other readings" also says where a
+#   plain mean would change their verdict.
 # - A censored or diverged run gives a bound on its steps, and the row then reads "at least" or "at most".
 #   The interval's near end counts such a run at its budget, and so may be too narrow.
 # - One seed gives no interval, and is always inconclusive.

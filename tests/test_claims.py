@@ -15,7 +15,7 @@ from lihr_utils.report.claims import readme
 from lihr_utils.report.claims.ledger import TOPICS, Row, effects_plot
 from lihr_utils.report.claims.rule import Band, Claim, Direction, Effect
 from lihr_utils.report.correlation import kendall
-from lihr_utils.report.intervals import PERCENT, Finding, over_seeds, saving
+from lihr_utils.report.intervals import PERCENT, Finding, over_seeds, positive_over_seeds, saving
 from lihr_utils.report.paper import paper_mean, paper_tasks
 
 CLAIMS = {claim.name: claim for topic in TOPICS.values() for claim in topic.claims()}
@@ -66,6 +66,19 @@ def test_a_censored_run_gives_a_bound(pairs, text):
 def test_censoring_never_excludes_the_saving_that_a_longer_budget_would_show(pairs):
     found = saved([[steps if steps <= 1000 else None for steps in pair] for pair in pairs])
     assert found.least - 1e-9 <= 1 - stats.gmean([a / b for a, b in pairs]) <= found.most + 1e-9
+
+
+@given(SHARES)
+def test_a_positive_quantity_has_the_interval_of_its_logarithms(logs):
+    found = positive_over_seeds(list(np.exp(logs)))
+    expected = stats.ttest_1samp(logs, 0).confidence_interval()
+    assert (found.low, found.high) == pytest.approx(tuple(np.exp(expected)))
+    assert found.least == pytest.approx(stats.gmean(np.exp(logs)))
+
+
+@pytest.mark.parametrize("value", [0, -1, math.nan, math.inf])
+def test_a_value_without_a_logarithm_decides_nothing(value):
+    assert positive_over_seeds([1, 2, value]).text(PERCENT) == "undetermined (3 seeds)"
 
 
 def test_noise_favours_neither_arm_and_a_diverged_run_counts_at_its_budget():
@@ -228,14 +241,16 @@ def test_a_band_is_stated_in_its_row():
 @pytest.mark.parametrize(
     ("found", "marks"),
     [
-        ((0.5, 0.2, 0.8), {("o", 0.5, "filled")}),
-        ((0.5, -3, 0.8), {("o", 0.5, "filled"), ("<", -1, "open")}),
-        ((2.5, 1, 4), {(">", 2, "filled"), (">", 2, "open")}),
+        ((0.5, 0.5, 0.2, 0.8), {("o", 0.5, "filled")}),
+        ((0.5, 0.5, -3, 0.8), {("o", 0.5, "filled"), ("<", -1, "open")}),
+        ((2.5, 2.5, 1, 4), {(">", 2, "filled"), (">", 2, "open")}),
+        ((0.5, 3, 0.2, 3), {(">", 0.5, "filled"), (">", 2, "open")}),
+        ((-2, 3, -9, 3), {("<", -1, "open"), (">", 2, "open")}),
     ],
 )
 def test_the_figure_marks_what_its_edge_cuts_off(found, marks):
     sizes = [Size("paper", {}), Size("small", {})]
-    row = Row(Claim("X1", "Gain", "1", Effect(1), lambda _: finding(*found), PERCENT), sizes)
+    row = Row(Claim("X1", "Gain", "1", Effect(1), lambda _: Finding(*found, 3), PERCENT), sizes)
     ledger = SimpleNamespace(rows=lambda: [row], sizes=sizes)
     assert marks == {
         (line.get_marker(), *line.get_xdata(), "open" if line.get_mfc() == "white" else "filled")

@@ -10,6 +10,8 @@ from lihr_utils.report.measuring import why_empty
 from lihr_utils.report.summaries import NOT_RUN
 from lihr_utils.runs.curve import GROKKED
 
+_SHARES = ("test_acc", "error")
+
 
 def number(value: float) -> str:
     """Three significant digits, and no exponent for a large value."""
@@ -19,8 +21,13 @@ def number(value: float) -> str:
 def over_seeds(frame: pd.DataFrame, column: str) -> str:
     if frame.empty:
         return why_empty(frame)
-    mean = number(frame[column].mean())
-    return f"{mean} ± {number(frame[column].std())}" if len(frame) > 1 else mean
+    values = [frame[column].mean(), frame[column].std()][: len(frame)]
+    if column in _SHARES:
+        return " ± ".join(f"{value:.1%}" for value in values)
+    # Three digits of the larger, and as many decimals of the other.
+    largest = max(map(abs, values))
+    decimals = max(0, 2 - math.floor(math.log10(largest))) if 0 < largest < math.inf else 0
+    return " ± ".join(f"{value:z,.{decimals}f}" for value in values).replace("-", "−")
 
 
 def by_model(rows: Mapping[str, pd.DataFrame], columns: Mapping[str, str]) -> pd.DataFrame:

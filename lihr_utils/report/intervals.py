@@ -72,6 +72,16 @@ def over_seeds(values: Sequence[float | Bounds], unit: str = "seed") -> Finding:
     return Finding(low, high, low - margin(least), high + margin(most), count, unit)
 
 
+def positive_over_seeds(values: Sequence[float], on_log_scale: bool = True) -> Finding:
+    """The same for what must be above zero, where a plain interval can reach below it."""
+    if not on_log_scale:
+        return over_seeds(values)
+    if not all(0 < value < math.inf for value in values):
+        return over_seeds([UNKNOWN] * len(values))
+    logs = over_seeds([math.log(value) for value in values])
+    return logs.mapped(math.exp)
+
+
 def steps_bounds(run: Run, accuracy: float = GROKKED, split: str = "test") -> Bounds:
     """A run that diverged on the way would not have got there within its budget either."""
     if (steps := run.steps_to(accuracy, split)) is not None:

@@ -1,7 +1,7 @@
 """The paper's claims about the Hessian, its bound and its estimators."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 
 import pandas as pd
@@ -13,7 +13,14 @@ from lihr_utils.curvature.traces import hutchinson, hutchpp
 from lihr_utils.report.claims.evidence import Evidence
 from lihr_utils.report.claims.rule import Band, Claim, Effect
 from lihr_utils.report.grid import Arm
-from lihr_utils.report.intervals import PERCENT, TIMES, Finding, over_seeds, signed
+from lihr_utils.report.intervals import (
+    PERCENT,
+    TIMES,
+    Finding,
+    over_seeds,
+    positive_over_seeds,
+    signed,
+)
 from lihr_utils.report.summaries import last_step
 from lihr_utils.report.toy_problems import wishart_matrices
 from lihr_utils.runs import measures
@@ -34,6 +41,7 @@ def _direction_ratio(
     evidence: Evidence,
     direction: str = "train",
     normalised: bool = False,
+    on_log_scale: bool = True,
 ) -> Finding:
     profile = evidence.profile
     runs = evidence.runs(profile.ood_tasks[0], Arm("sam", **profile.small_llama))
@@ -48,9 +56,9 @@ def _direction_ratio(
         for each in ("different", direction)
     )
     clear_of_zero = _column(bottom, quantity) > 2 * _column(bottom, f"{quantity}_stderr")
-    return over_seeds(
-        list((_column(top, quantity) / _column(bottom, quantity)).where(clear_of_zero))
-    )
+    ratios = list((_column(top, quantity) / _column(bottom, quantity)).where(clear_of_zero))
+    # A trace can be negative.
+    return over_seeds(ratios) if quantity == "trace" else positive_over_seeds(ratios, on_log_scale)
 
 
 def _bound(evidence: Evidence, method: str, name: str, equal_steps: bool = False) -> pd.Series:
@@ -64,13 +72,17 @@ def _bound(evidence: Evidence, method: str, name: str, equal_steps: bool = False
 
 
 def _lower_measure(
-    other: str, evidence: Evidence, reading: str = "each_w", equal_steps: bool = False
+    other: str,
+    evidence: Evidence,
+    reading: str = "each_w",
+    equal_steps: bool = False,
+    on_log_scale: bool = True,
 ) -> Finding:
     lihr, baseline = (
         _bound(evidence, "lihr_rand", reading),
         _bound(evidence, other, reading, equal_steps),
     )
-    return over_seeds(list(1 - lihr / baseline))
+    return positive_over_seeds(list(lihr / baseline), on_log_scale).mapped(lambda left: 1 - left)
 
 
 def _smaller_gap(evidence: Evidence, equal_steps: bool = True) -> Finding:
@@ -78,13 +90,17 @@ def _smaller_gap(evidence: Evidence, equal_steps: bool = True) -> Finding:
     return over_seeds(list(plain - _bound(evidence, "lihr_rand", "gap")))
 
 
-def _lihr_measure(evidence: Evidence, reading: str = "each_w") -> Finding:
-    return over_seeds(list(_bound(evidence, "lihr_rand", reading)))
+def _lihr_measure(
+    evidence: Evidence, reading: str = "each_w", on_log_scale: bool = True
+) -> Finding:
+    return positive_over_seeds(list(_bound(evidence, "lihr_rand", reading)), on_log_scale)
 
 
-def _compression_ratio(evidence: Evidence, reading: str = "each_w") -> Finding:
+def _compression_ratio(
+    evidence: Evidence, reading: str = "each_w", on_log_scale: bool = True
+) -> Finding:
     bound, measure = (_bound(evidence, "lihr_rand", name) for name in ("compression", reading))
-    return over_seeds(list(bound / measure))
+    return positive_over_seeds(list(bound / measure), on_log_scale)
 
 
 def _estimator(
@@ -110,13 +126,23 @@ def _coreset_ratio(evidence: Evidence, top: str, bottom: str) -> pd.Series:
     return _column(frame, top) / _column(frame, bottom)
 
 
+def _coreset_speed_up(evidence: Evidence, on_log_scale: bool = True) -> Finding:
+    ratios = _coreset_ratio(evidence, "all_seconds", "coreset_seconds")
+    return positive_over_seeds(list(ratios), on_log_scale)
+
+
 def claims() -> list[Claim]:
     on_a_small_llama = partial(Claim, like_for_like=False)
     directions: dict[str, dict[str, object]] = {
         "the whole orbit, as in Definition 2.5": {"direction": "orbit"},
         "normalised logits": {"normalised": True},
     }
-    readings = {"(E H)₊": {"reading": "mean_w"}, "W − W₀": {"reading": "each_moved"}}
+    plain_mean = {"a plain mean over seeds": {"on_log_scale": False}}
+    readings: dict[str, Mapping[str, object]] = {
+        "(E H)₊": {"reading": "mean_w"},
+        "W − W₀": {"reading": "each_moved"},
+        **plain_mean,
+    }
     at_the_end = {"weight decay at its own last step": {"equal_steps": False}}
     ratio = "different-label over invariant, on a small Llama"
     return [
@@ -145,7 +171,7 @@ def claims() -> list[Claim]:
             Effect(9.8, none=1),
             partial(_direction_ratio, "loss", None),
             TIMES,
-            readings=directions,
+            readings={**directions, **plain_mean},
         ),
         Claim(
             "C4",
@@ -221,7 +247,8 @@ def claims() -> list[Claim]:
             "A coreset's speed-up, on a small Llama",
             "10× (A.4)",
             Effect(10, none=1),
-            lambda e: over_seeds(list(_coreset_ratio(e, "all_seconds", "coreset_seconds"))),
+            _coreset_speed_up,
             TIMES,
+            readings=plain_mean,
         ),
     ]

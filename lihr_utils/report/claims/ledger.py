@@ -135,10 +135,15 @@ def _draw_share(axes: Axes, share: Finding, height: float, shade: str) -> None:
         if passed:
             axes.plot(edge, height, marker, color=shade, mfc="white", ms=5)
     # A censored run or the edge of the plot leaves a bound, and an arrow says so.
-    for x in {share.least, share.most} - {-math.inf, math.inf}:
-        above, below = x > right or share.most > x, x < left or share.least < x
-        marker = ">" if above else "<" if below else "o"
-        axes.plot(min(max(x, left), right), height, marker, color=shade, ms=5)
+    least, most = share.least, share.most
+    if least > right or most < left:
+        marks = [(right, ">") if least > right else (left, "<")]
+    elif least == most:
+        marks = [(least, "o")]
+    else:
+        marks = [(x, marker) for x, marker in ((least, ">"), (most, "<")) if left <= x <= right]
+    for x, marker in marks:
+        axes.plot(x, height, marker, color=shade, ms=5)
 
 
 @styled
