@@ -28,7 +28,7 @@
 # transformer first, and then at a small Llama.
 
 # %% tags=["parameters"]
-profile = "quick"  # smoke, quick, small, paper, or a YAML file
+profile = "small"  # smoke, quick, small, paper, or a YAML file
 overrides = {}  # changes to the profile, such as {"lr": 1e-3, "seeds": [0, 1]}
 train = "auto"  # True, False, or "auto": only if it takes under 20 minutes
 device = "auto"
