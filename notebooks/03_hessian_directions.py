@@ -209,7 +209,8 @@ for name, which, measured in (
 # %% [markdown]
 # ## Something to try
 #
-# Change `overrides` in the first cell, and run the notebook again.
+# In the first cell, set `profile = "quick"`, which trains in minutes. Then change `overrides`, and run
+# the notebook again.
 #
 # - `{"measure_alpha": 0.2}`: LIHR trains at this $\alpha$. How much of the gap is left there?
 # - `{"directions": 32}`: the bars shrink as the square root, and become more reliable too.

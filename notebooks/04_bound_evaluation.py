@@ -200,6 +200,9 @@ study.say(*findings)
 #
 # ## Something to try
 #
+# In the first cell, set `profile = "quick"`, which trains in minutes. Then change `overrides`, and run
+# the notebook again.
+#
 # - `{"single_examples": 64, "bound_steps": 128}`: which differences between methods survive?
 # - `{"fixed_budget": True}`: all methods now train equally long. How much of Figure 4 was the time
 #   since grokking?

@@ -222,6 +222,9 @@ study.say(
 # %% [markdown]
 # ## Something to try
 #
+# In the first cell, set `profile = "quick"`, which trains in minutes. Then change `overrides`, and run
+# the notebook again.
+#
 # - `{"coreset_batch": 8}`: smaller batches give k-means more to choose from. Does the bias fall?
 # - `{"matrix_size": 2000}`: why does the *relative* error on the Wishart matrix shrink with its size?
 # - Point `lihr.Hessian` at a model of your own: [the curvature page](../docs/curvature.md) shows how.

@@ -290,6 +290,9 @@ study.say(*findings)
 # %% [markdown]
 # ## Something to try
 #
+# In the first cell, set `profile = "quick"`, which trains in minutes. Then change `overrides`, and run
+# the notebook again.
+#
 # - Raise `population_steps`: do the signs hold at another budget?
 # - `{"rho_inf": 0.02}`: worst-case sharpness depends on its radius. Does its $\tau$?
 # - Set `relevant_every=1`, for a dense $\beta$. Which of the four measures ranks the networks now?

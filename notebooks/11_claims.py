@@ -119,7 +119,8 @@ study.table("claims_language", ledger.table("language"), f"Language models. {cap
 # From notebooks [3](03_hessian_directions.ipynb), [4](04_bound_evaluation.ipynb) and
 # [7](07_spectrum_estimators.ipynb). The paper does not say at which step it measures its gaps; since its weight
 # decay has not yet generalised, we read both at LIHR's last step. Its errors of estimation are single draws, at a size that it does not give, so they hold here
-# up to five times its figure.
+# up to five times its figure. Read C2 and C3 beside notebook 3's control, which shows how much of each ratio is
+# left once the model's confidence is taken out.
 
 # %%
 study.table("claims_curvature", ledger.table("curvature"), f"Curvature. {caption}", origin)
