@@ -188,6 +188,14 @@ taus = {
 }
 caption = f"Kendall's τ with the out-of-domain error, on {ood_grid.title(text_task)} as text."
 study.table("sharpness_ood", correlation_table(taus), caption, ood)
+study.say(
+    "Where every error is near that of a guess, τ ranks little but noise.",
+    *(
+        f"{kind}: the errors run from {own['error'].min():.1%} to {own['error'].max():.1%}."
+        for kind in kinds
+        if not (own := groups[kind]).empty
+    ),
+)
 
 # %% [markdown]
 # ## One function, three sharpnesses

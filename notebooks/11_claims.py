@@ -130,7 +130,8 @@ study.table("claims_curvature", ledger.table("curvature"), f"Curvature. {caption
 #
 # From [notebook 8](08_sharpness_and_generalization.ipynb). The poster's models were large and had
 # converged, and ours are small and caught while they grok. A verdict says whether its conclusion carries
-# over to them. We count a $\tau$ of up to 0.3 as no good correlation.
+# over to them. We count a $\tau$ of up to 0.3 as no good correlation. S3 says little where the models only guess out of
+# domain, so see the range of their errors in that notebook.
 
 # %%
 study.table("claims_sharpness", ledger.table("sharpness"), f"Sharpness. {caption}", origin)
