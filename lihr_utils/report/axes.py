@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.ticker import (
@@ -76,3 +77,8 @@ def draw_curves(axes: Axes, runs: Sequence[Run], column: str, **look: Any) -> No
 
 def key(label: str, color: str = "#444444", **look: Any) -> Line2D:
     return Line2D([], [], label=label, color=color, **look)
+
+
+def spread(centre: float, count: int, reach: float = 0.25) -> list[float]:
+    """Give each seed's dot a place of its own near `centre`, so that equal values all show."""
+    return list(centre + np.linspace(-reach, reach, count + 2)[1:-1])

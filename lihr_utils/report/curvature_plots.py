@@ -19,6 +19,7 @@ from lihr_utils.report.axes import (
     log_scale,
     mark_not_run,
     mark_row_not_run,
+    spread,
     step_axis,
 )
 from lihr_utils.report.correlation import Correlation, kendall
@@ -101,7 +102,7 @@ def by_model(rows: Mapping[str, pd.DataFrame], columns: Mapping[str, str], title
                 continue
             errors = 2 * frame[f"{column}_stderr"] if f"{column}_stderr" in frame else None
             lows += list(frame[column] if errors is None else frame[column] - errors)
-            heights = y + np.linspace(-0.25, 0.25, len(frame) + 2)[1:-1]
+            heights = spread(y, len(frame))
             shade = colour(frame["method"].iloc[0])
             axes.errorbar(frame[column], heights, xerr=errors, fmt="o", ms=5, lw=1, color=shade)
         if lows and 0 < 10 * min(lows) < max(lows):

@@ -5,7 +5,6 @@ from statistics import fmean
 from typing import Any
 
 import matplotlib as mpl
-import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import PercentFormatter
@@ -18,6 +17,7 @@ from lihr_utils.report.axes import (
     key,
     mark_not_run,
     mark_row_not_run,
+    spread,
 )
 from lihr_utils.report.grid import Arm, Grid
 from lihr_utils.report.paper import paper_mean
@@ -69,7 +69,7 @@ def final_accuracy(grid: Grid, tasks: Sequence[str], table: int) -> Figure:
                     "hatch": "///" * leaks,
                 }
                 axes.barh(row, fmean(shares), 0.7, **look)
-                heights = row + np.linspace(-0.3, 0.3, len(shares) + 2)[1:-1]
+                heights = spread(row, len(shares), 0.3)
                 axes.plot(shares, heights, "o", color=colour(arm.method), ms=4)
             else:
                 mark_row_not_run(axes, row, runs[0].status)

@@ -8,7 +8,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from lihr_utils.report.axes import key, log_scale, mark_not_run, mark_row_not_run
+from lihr_utils.report.axes import key, log_scale, mark_not_run, mark_row_not_run, spread
 from lihr_utils.report.grid import Arm, Grid
 from lihr_utils.report.intervals import saving_cell, steps_bounds
 from lihr_utils.report.leaderboard import Entry, Leaderboard
@@ -154,8 +154,7 @@ def race_plot(board: Leaderboard) -> Figure:
     figure, (axes,) = panels(1, height=1.5 + 0.27 * len(entries))
     for row, entry in enumerate(entries):
         if runs := board.runs(entry):
-            places = [row + 0.5 * (i + 1) / (len(runs) + 1) - 0.25 for i in range(len(runs))]
-            _dots(axes, places, runs, across=True)
+            _dots(axes, spread(row, len(runs)), runs, across=True)
         else:
             mark_row_not_run(axes, row)
     axes.set_yticks(range(len(entries)), [entry.label for entry in entries])
@@ -193,13 +192,13 @@ def sweep_plot(grid: Grid, sweeps: Sweeps) -> Figure:
     for axes, (name, by_value) in zip(all_axes, sweeps.items(), strict=True):
         axes.sharey(all_axes[0])
         for column, arms in enumerate(by_value.values()):
-            for arm, shift in zip(arms, (-0.1, 0.1), strict=True):
+            for arm, shift in zip(arms, (-0.18, 0.18), strict=True):
                 runs = grid.runs(task, arm)
-                _dots(axes, [column + shift] * len(runs), runs, across=False)
+                _dots(axes, spread(column + shift, len(runs), 0.18), runs, across=False)
                 if not any(run.record for run in runs):
                     look: dict[str, Any] = {"rotation": 90, "ha": "center", "va": "center"}
                     look |= {"color": colour(arm.method), "transform": axes.get_xaxis_transform()}
-                    axes.text(column + 1.5 * shift, 0.5, NOT_RUN, **look)
+                    axes.text(column + shift, 0.5, NOT_RUN, **look)
         axes.set_xticks(range(len(by_value)), [f"{value:g}" for value in by_value])
         axes.set(xlabel=_SWEPT[name], xlim=(-0.5, len(by_value) - 0.5))
         axes.grid(axis="y")

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 
-import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
@@ -14,6 +13,7 @@ from lihr_utils.report.axes import (
     key,
     log_scale,
     mark_row_not_run,
+    spread,
     step_axis,
 )
 from lihr_utils.report.grid import Arm, Grid
@@ -146,8 +146,7 @@ def _dot_keys(grid: Grid) -> list[Line2D]:
 
 def _dot_row(axes: Axes, row: int, runs: Sequence[Run]) -> None:
     shade = run_colour(runs[0].settings)
-    offsets = np.linspace(-0.25, 0.25, len(runs) + 2)[1:-1]
-    for run, y in zip(runs, row + offsets, strict=True):
+    for run, y in zip(runs, spread(row, len(runs)), strict=True):
         if run.steps_to_grok is not None:
             axes.plot(run.steps_to_grok, y, "o", color=shade, ms=5.5, alpha=0.85)
         elif run.record:
