@@ -31,7 +31,7 @@
 # `paper` has the paper's sizes.
 
 # %% tags=["parameters"]
-profile = "quick"  # smoke, quick, small, paper, or a YAML file
+profile = "small"  # smoke, quick, small, paper, or a YAML file
 overrides = {}  # changes to the profile, such as {"lr": 1e-3, "seeds": [0, 1]}
 train = "auto"  # True, False, or "auto": only if it takes under 20 minutes
 device = "auto"
@@ -141,6 +141,8 @@ study.say(*map(delay, baselines.runs(first_task, weight_decay)))
 #
 # The paper draws these for $a^2 + ab + b^2$, and so do the profiles `small` and `paper`. That task
 # is too slow for `quick`, which uses $a + b$. Our vertical lines mark 99%, and the paper's 100%.
+# To save time, `small` trains the quadratics at five times its usual rate. That makes their curves rough,
+# and the step at which one first touches 99% partly a matter of luck.
 
 # %%
 panels = {"(a) Weight decay": [weight_decay], "(b) With dropout or SAM": [dropout, sam]}
@@ -191,7 +193,8 @@ study.say(*findings)
 # %% [markdown]
 # ## Something to try
 #
-# Change `overrides` in the first cell, and run the notebook again.
+# In the first cell, set `profile = "quick"`, which trains in minutes. Then change `overrides`, and run
+# the notebook again.
 #
 # - `{"weight_decay": 0.1}`: does the model still grok within the budget?
 # - `{"train_fraction": 0.4}`: how fast does the delay grow as the data shrinks?

@@ -24,7 +24,7 @@
 # and a `transformers.Trainer`, and end on a pretrained model.
 
 # %% tags=["parameters"]
-profile = "quick"  # smoke, quick, small, paper, or a YAML file
+profile = "small"  # smoke, quick, small, paper, or a YAML file
 overrides = {}  # changes to the profile, such as {"lr": 1e-3, "seeds": [0, 1]}
 train = "auto"  # True, False, or "auto": only if it takes under 20 minutes
 device = "auto"
@@ -294,7 +294,9 @@ else:
 # %% [markdown]
 # ## Something to try
 #
-# - `{"seeds": [0, 1, 2]}` brings in the controls. Does the invariance matter on $S_n$?
+# In the first cell, set `profile = "quick"`, which trains one seed in minutes. Then:
+#
+# - Set `overrides = {"seeds": [0, 1, 2]}` to bring back the controls. Does their order hold at that size?
 # - Replace `permutation_task` by your own: rows of token ids, a class for each, and a transform.
 # - Add `Arm("lihr_rand", "Whole orbit", partners="orbit")` to the sweep. How much does the leak flatter it?
 # - Let the transform use only $g$ that swap two elements. Does a smaller set still help?

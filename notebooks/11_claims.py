@@ -52,7 +52,8 @@ torch.set_num_threads(1)  # on matrices this small, more threads only wait for e
 #
 # A claim is measured once for each seed, against a baseline with the same seed. That gives a mean and
 # Student's 95% interval. Ratios of positive quantities, and the bound's measure, are averaged on a log scale, or
-# their intervals would reach below zero. A rank correlation has its interval from resampling the models. We
+# their intervals would reach below zero. Traces, which can be negative, the estimators' errors (C9 to C12) and the
+# added time (L12) keep a plain mean. A rank correlation has its interval from resampling the models. We
 # compare with the paper's *tables* where they give the quantity, and otherwise with its text.
 #
 # | Verdict | A claimed effect | A claimed sign | A claimed level |
