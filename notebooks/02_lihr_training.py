@@ -38,6 +38,7 @@ fresh_since = 0.0  # runs finished before this POSIX time are trained again
 backend = "local"  # or stack, gpus, slurm: see docs/scaling.md
 
 # %% tags=["plan"]
+import pandas as pd
 import torch
 from torch.nn import functional as F
 
@@ -47,6 +48,8 @@ from lihr_utils.report.grid import Arm
 from lihr_utils.report.paper import tabled_tasks
 from lihr_utils.report.study import Study
 from lihr_utils.report.summaries import compare
+from lihr_utils.runs.measurements import Measurement
+from lihr_utils.runs.subject import Subject
 from lihr_utils.runs.trainer import Trainer
 from lihr_utils.tasks.modular import OPERATIONS, is_prime
 
@@ -258,6 +261,68 @@ study.say(
         for task in main_tasks
     )
 )
+
+# %% [markdown]
+# ## When mixing merges two tokens
+#
+# The group of $a^2 + ab + b^2$ contains $(a, b) \mapsto (-a, -b)$. The cheapest way to be indifferent to a
+# mix with that partner is to give $a$ and $-a$ one embedding. But the model is then blind to the sign of
+# *each* operand, which is no symmetry of the task: it cannot tell the answer from $a^2 - ab + b^2$.
+#
+# Two numbers show whether that happens. One is the cosine between the embeddings of $a$ and $-a$. The other counts
+# the held-out errors that are exactly this wrong answer, as about one in $p$ would be by chance. We added
+# this check on seeing LIHR fall short on this task at `small`. That profile trains the quadratics at five times its usual rate.
+# The check takes the usual one, to rule that out as the cause. Those further runs enter no other table and no verdict.
+
+
+# %% tags=["plan"]
+def sign_blindness(subject: Subject) -> dict[str, float]:
+    p = subject.config.settings["p"]
+    numbers = torch.arange(1, p, device=subject.device)
+    cosines = F.cosine_similarity(subject.model.embed(numbers), subject.model.embed(p - numbers))
+    ((x, y),) = subject.batches(p * p, split="test")
+    a, b, answers = x[:, 0], x[:, 2], subject.model(x).argmax(dim=1)
+    wrong, mirrored = answers != y, answers == (a * a - a * b + b * b) % p
+    return {
+        "cosine": cosines.mean().item(),
+        "errors": wrong.sum().item(),
+        "mirrored": (wrong & mirrored).sum().item(),
+    }
+
+
+if has_quadratic := "quad" in study.profile.tasks:
+    at_usual_rate = [Arm(arm.method, arm.label, lr=config.lr) for arm in (weight_decay, lihr_rand)]
+    merging = study.grid(["quad"], at_usual_rate)
+    study.run("02_merging", merging)
+    checks = {
+        arm.label: [Measurement(sign_blindness, run) for run in merging.runs("quad", arm)]
+        for arm in at_usual_rate
+    }
+    measured = study.measure("02", [each for group in checks.values() for each in group])
+
+# %%
+if has_quadratic:
+    rows = [
+        {
+            "Method": label,
+            "Seed": str(row.seed),
+            "Step": f"{row.step:,}",
+            "Training": f"{row.train_acc:.1%}",
+            "Held out": f"{row.test_acc:.1%}",
+            "Cosine": f"{row.cosine:z.2f}".replace("-", "−"),
+            "Errors that are a² − ab + b²": f"{row.mirrored} of {row.errors}",
+        }
+        for label, group in checks.items()
+        for row in measured.of(group).itertuples()
+    ]
+    caption = (
+        f"Accuracy and blindness to signs on {merging.title('quad')}, with learning rate "
+        f"{config.lr:g}, at each run's last step."
+    )
+    table = pd.DataFrame(rows or [{"Method": "not run"}])
+    study.table("sign_blindness", table, caption, measured)
+else:
+    study.say("This profile leaves that task out.")
 
 # %% [markdown]
 # ## The ablation that the paper lacks
