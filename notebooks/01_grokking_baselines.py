@@ -133,7 +133,8 @@ study.run("01", baselines, curves)
 # Sudden dips, where there are any, are the instability that the paper describes.
 
 # %%
-study.figure("grokking", plots.anatomy(baselines, first_task, weight_decay), baselines)
+plain = study.grid([first_task], [weight_decay])
+study.figure("grokking", plots.anatomy(plain, first_task, weight_decay), plain)
 study.say(*map(delay, baselines.runs(first_task, weight_decay)))
 
 # %% [markdown]
@@ -163,7 +164,8 @@ study.say(
 # counts the seeds that stayed at 99% afterwards.
 
 # %%
-study.figure("baseline_curves", plots.held_out_curves(baselines, first_task), baselines)
+drawn = study.grid([first_task], baselines.arms)
+study.figure("baseline_curves", plots.held_out_curves(drawn, first_task), drawn)
 study.table(
     "baselines",
     tables.steps_table(baselines),

@@ -197,11 +197,13 @@ study.run("02", methods, alphas, mixing, ablation, augmentation)
 #
 # Table 4 counts steps, and Table 1 divides them by those of LIHR-MAX. The paper's values are for
 # $p = 97$ and about 100% accuracy. Under any profile but `paper`, compare the order of the methods
-# and the ratios, not the steps.
+# and the ratios, not the steps. "Ends at" is each seed's held-out accuracy at its last step, which
+# tells a near miss from a failure.
 
 # %%
 shown = [weight_decay, Arm("sam"), Arm("nso"), Arm("data_aug"), lihr_max, lihr_rand]
-study.figure("lihr_curves", plots.held_out_curves(methods, first_task, shown), methods)
+drawn = study.grid([first_task], shown)
+study.figure("lihr_curves", plots.held_out_curves(drawn, first_task), drawn)
 study.figure("steps_to_grok", plots.steps_to_grok(methods), methods)
 
 # %%
@@ -252,7 +254,8 @@ study.table(
 # in the same proportion. It needs no group.
 
 # %%
-study.figure("mixup", plots.held_out_curves(mixing, main_tasks[0]), mixing)
+drawn = study.grid(main_tasks[:1], mixing.arms)
+study.figure("mixup", plots.held_out_curves(drawn, main_tasks[0]), drawn)
 study.table("mixup", tables.steps_table(mixing), "LIHR-RAND beside mixup.", mixing)
 study.say(
     *(
@@ -271,8 +274,9 @@ study.say(
 #
 # Two numbers show whether that happens. One is the cosine between the embeddings of $a$ and $-a$. The other counts
 # the held-out errors that are exactly this wrong answer, as about one in $p$ would be by chance. We added
-# this check on seeing LIHR fall short on this task at `small`. That profile trains the quadratics at five times its usual rate.
-# The check takes the usual one, to rule that out as the cause. Those further runs enter no other table and no verdict.
+# this check on seeing LIHR fall short on this task at `small`. It need not be the only cause: that profile trains the
+# quadratics at five times its usual rate, where noise can do harm. So the check takes the usual rate.
+# These further runs enter no other table and no verdict.
 
 
 # %% tags=["plan"]

@@ -109,6 +109,12 @@ def test_a_grid_shows_its_runs_its_gaps_and_its_leaks(study):
     assert frame["Steps to 99%"].tolist() == ["> 15 (all)", "not run", "> 15 (all)"]
     assert frame["Paper"].tolist() == ["15,000 ± 1,000", "16,000 ± 2,000", "—"]
     assert "leaks 4" in frame["Method"][2]
+    ends = frame["Ends at"][0].split("; ")
+    for shown, run in zip(ends, grid.runs("add", grid.arms[0]), strict=True):
+        task = run.config.build_task()
+        right = run.model()(task.test_inputs).argmax(dim=1) == task.test_labels
+        assert shown == f"{right.float().mean():.0%}"
+    assert frame["Ends at"][1] == "—"
     assert "Timed on" not in frame
 
     study.table("steps", frame, "Steps.", grid)

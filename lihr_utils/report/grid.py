@@ -40,7 +40,8 @@ def seeds_text(seeds: Sequence[int]) -> str:
 def hardware(runs: Sequence[Run]) -> str:
     machines = [m for run in runs for m in (run.record["machine"], *run.record["earlier_machines"])]
     names = {m["hardware"] + " (stacked)" * m.get("stacked", False) for m in machines}
-    return " and ".join(sorted(names))
+    *others, last = sorted(names) or [""]
+    return f"{', '.join(others)} and {last}" if others else last
 
 
 @lru_cache(maxsize=64)

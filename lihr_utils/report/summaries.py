@@ -68,6 +68,14 @@ def held_cell(runs: Sequence[Run]) -> str:
     return f"{sum(held)} of {len(held)}" if held else "—"
 
 
+def last_accuracy_cell(runs: Sequence[Run]) -> str:
+    """Give each seed's last held-out accuracy, which tells a near miss from a failure."""
+    ended = ("grokked", "censored")
+    return each_seed(
+        [f"{run.history['test_acc'].iloc[-1]:.0%}" if run.status in ended else "—" for run in runs]
+    )
+
+
 def mean_steps(runs: Sequence[Run]) -> float | None:
     """Return the mean steps to grok, or None unless every seed got there."""
     steps = [run.steps_to_grok for run in runs if run.steps_to_grok is not None]

@@ -6,7 +6,14 @@ import pandas as pd
 
 from lihr_utils.report.grid import Arm, Grid, hardware
 from lihr_utils.report.paper import NO_VALUE, paper_cell
-from lihr_utils.report.summaries import cost_cell, held_cell, passes, ratio_cell, steps_cell
+from lihr_utils.report.summaries import (
+    cost_cell,
+    held_cell,
+    last_accuracy_cell,
+    passes,
+    ratio_cell,
+    steps_cell,
+)
 from lihr_utils.runs.curve import PASSES, TIMES
 from lihr_utils.runs.run import Run
 from lihr_utils.tasks.audit import leakage
@@ -28,6 +35,7 @@ def steps_table(grid: Grid) -> pd.DataFrame:
                 "Paper": NO_VALUE if arm.changes else paper_cell(4, task, arm.method),
                 "To 95%": steps_cell(runs, 0.95),
                 "To 100%": steps_cell(runs, 1.0),
+                "Ends at": last_accuracy_cell(runs),
                 "Held": held_cell(runs),
                 "Passes": cost_cell(runs, passes),
                 "CPU s": cost_cell(runs, lambda cost: cost["cpu_seconds"]),
@@ -67,6 +75,7 @@ def alpha_table(grid: Grid) -> pd.DataFrame:
                 "σ": f"{sigma:g}",
                 "Steps to 99%": steps_cell(runs),
                 "Paper": paper_cell(7, task, "lihr_rand", alpha) if in_paper else NO_VALUE,
+                "Ends at": last_accuracy_cell(runs),
             }
         )
     return pd.DataFrame(rows)
