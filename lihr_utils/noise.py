@@ -12,7 +12,6 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from lihr_utils.checks import positive_number
 
 TOLERATED_ROUNDING_LOSS = 0.05
-LARGEST_DRAW = 2**24
 _INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _STEP_OUTSIDE = "Call backward() inside the `with` block and optimizer.step() after it."
 
@@ -20,23 +19,12 @@ _STEP_OUTSIDE = "Call backward() inside the `with` block and optimizer.step() af
 def gaussian_offsets(
     weights: Iterable[Tensor], sigma: float, generator: torch.Generator | None
 ) -> Iterator[Tensor]:
-    """Draw U ~ N(0, σ²I) a tensor at a time, so that all of a large one is never in memory."""
-    weights = list(weights)
-    together = generator is not None and _suits_one_draw(weights, generator)
-    for group in [weights] if together else ([weight] for weight in weights):
-        device = group[0].device if generator is None else generator.device
-        dtype = torch.promote_types(group[0].dtype, torch.float32)
-        sizes = [weight.numel() for weight in group]
-        drawn = torch.empty(sum(sizes), dtype=dtype, device=device)
-        parts = drawn.normal_(0.0, sigma, generator=generator).split(sizes)
-        yield from (part.view(w.shape).to(w.device) for part, w in zip(parts, group, strict=True))
-
-
-def _suits_one_draw(weights: list[Tensor], generator: torch.Generator) -> bool:
-    """On a GPU, a small model's noise would cost more in launches than in numbers."""
-    if generator.device.type != "cuda":
-        return False
-    return len({w.dtype for w in weights}) == 1 and sum(map(torch.numel, weights)) <= LARGEST_DRAW
+    """Draw U ~ N(0, σ²I) a tensor at a time, so that all of it is never in memory."""
+    for weight in weights:
+        device = weight.device if generator is None else generator.device
+        dtype = torch.promote_types(weight.dtype, torch.float32)
+        offset = torch.empty(weight.shape, dtype=dtype, device=device)
+        yield offset.normal_(0.0, sigma, generator=generator).to(weight.device)
 
 
 @contextmanager

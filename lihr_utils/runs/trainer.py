@@ -35,8 +35,6 @@ from lihr_utils.tasks.batches import draw_batch
 from lihr_utils.tasks.partners import PARTNER_RULES
 
 EVALUATION_TOKENS, LANGUAGE_MODEL_ROWS = 8192, 256
-GPU_EVALUATION_TOKENS = 65_536
-"""For the small transformer, whose time on a GPU goes on launching kernels."""
 
 
 class Trainer:
@@ -156,8 +154,6 @@ class Trainer:
         rows = EVALUATION_TOKENS // self.task.length
         if isinstance(self.model, LanguageModel):
             rows = min(rows, LANGUAGE_MODEL_ROWS)
-        elif self.device.type == "cuda":
-            rows = GPU_EVALUATION_TOKENS // self.task.length
         loss, correct = 0.0, torch.empty(len(inputs), dtype=torch.bool)
         self.model.eval()
         for part in self.task.by_length(inputs).split(rows):

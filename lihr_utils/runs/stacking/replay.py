@@ -1,42 +1,16 @@
 """Repeating one piece of work as a CUDA graph, which spares the host thousands of launches."""
 
-from collections.abc import Callable, Sequence
-from itertools import cycle
+from collections.abc import Callable
 
 import torch
 
 EAGER_CALLS = 2
 """These create the optimisers' state and cuBLAS's workspace, which a capture must not."""
-LANES = 8
 
 
 def replayable(work: Callable[[], None], device: torch.device) -> Callable[[], None]:
     """`work` must read and write the same tensors at each call, and change nothing in Python."""
     return _Graph(work, device) if device.type == "cuda" else work
-
-
-def side_by_side(works: Sequence[Callable[[], None]], device: torch.device) -> Callable[[], None]:
-    """Join independent pieces of work, each too small to fill a GPU, so that they overlap there."""
-
-    def in_turn() -> None:
-        for work in works:
-            work()
-
-    if device.type != "cuda":
-        return in_turn
-    lanes = [torch.cuda.Stream(device) for _ in works[:LANES]]
-
-    def in_lanes() -> None:
-        main = torch.cuda.current_stream(device)
-        for lane in lanes:
-            lane.wait_stream(main)
-        for work, lane in zip(works, cycle(lanes)):
-            with torch.cuda.stream(lane):
-                work()
-        for lane in lanes:
-            main.wait_stream(lane)
-
-    return in_lanes
 
 
 class _Graph:

@@ -15,7 +15,7 @@ from torch.nn import functional as F
 from lihr_utils.methods.step import Number, SoloStep, Step
 from lihr_utils.models.answers import answer_losses
 from lihr_utils.runs.stacking.draws import Draws
-from lihr_utils.runs.stacking.replay import replayable, side_by_side
+from lihr_utils.runs.stacking.replay import replayable
 from lihr_utils.runs.trainer import Trainer, kind_of_pass, timed
 
 OWN_SETTINGS = ("alpha", "sigma")
@@ -81,7 +81,6 @@ class Stack:
         own = {name: self._of_each(name) for name in OWN_SETTINGS if name in first.rule.keywords}
         self.rule = partial(first.rule, **own)
         self.batch_shape = first.next_step().inputs.shape
-        self.optimise = side_by_side([partial(_optimise, each) for each in members], self.device)
         # A rehearsal, which finds what the rule draws and how many passes it makes.
         self.passes: Counter[str] = Counter()
         self._take_gradient(lambda: self.passes.update([kind_of_pass()]))
@@ -123,10 +122,14 @@ class Stack:
         gradients = [
             w.grad if w.grad is None else w.grad.contiguous() for w in self.weights.values()
         ]
+        capturing = self.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
         for index, member in enumerate(self.members):
             for weight, gradient in zip(member.parameters, gradients, strict=True):
                 weight.grad = None if gradient is None else gradient[index]
-        self.optimise()
+            for stage in member.stages.values():
+                # AdamW insists on being told, though its fused kernel is the same either way.
+                stage.param_groups[0]["capturable"] = capturing
+                stage.step()
 
     def _take_gradient(self, count_pass: Callable[[], None]) -> None:
         for weight in self.weights.values():
@@ -163,14 +166,6 @@ class Stack:
 
         shapes = self.template.dropout_shapes(rows) if rate else []
         return [self.draws.take(partial(draw, s), s, self.dtype, by_seed=True) for s in shapes]
-
-
-def _optimise(member: Trainer) -> None:
-    capturing = member.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-    for stage in member.stages.values():
-        # AdamW insists on being told, though its fused kernel is the same either way.
-        stage.param_groups[0]["capturable"] = capturing
-        stage.step()
 
 
 def train_together(
