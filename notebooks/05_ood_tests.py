@@ -25,7 +25,7 @@
 # multiplication and 33% on the quadratic.
 
 # %% tags=["parameters"]
-profile = "quick"  # smoke, quick, small, paper, or a YAML file
+profile = "small"  # smoke, quick, small, paper, or a YAML file
 overrides = {}  # changes to the profile, such as {"lr": 1e-3, "seeds": [0, 1]}
 train = "auto"  # True, False, or "auto": only if it takes under 20 minutes
 device = "auto"
@@ -120,7 +120,8 @@ study.say(
 #
 # ## Something to try
 #
-# Change `overrides` in the first cell, and run the notebook again.
+# In the first cell, set `profile = "quick"`, which trains in minutes. Then change `overrides`, and run
+# the notebook again.
 #
 # - `{"text_methods": ["data_aug", "lihr_rand"]}`: does the lifted group need the noise and the mixing?
 # - `{"alpha": 0.2}`: the model then never sees more than a fifth of a large operand. Is that enough?

@@ -28,7 +28,7 @@
 # does our `paper` profile. `small` trains tiny models of both families from scratch, and `quick` a tiny Llama.
 
 # %% tags=["parameters"]
-profile = "quick"  # smoke, quick, small, paper, or a YAML file
+profile = "small"  # smoke, quick, small, paper, or a YAML file
 overrides = {}  # changes to the profile, such as {"lr": 1e-3, "seeds": [0, 1]}
 train = "auto"  # True, False, or "auto": only if it takes under 20 minutes
 device = "auto"
@@ -165,7 +165,8 @@ study.say(*(language_tables.finding(grid, name, compared) for name in tasks))
 # %% [markdown]
 # ## Something to try
 #
-# Change `overrides` in the first cell, and run the notebook again.
+# In the first cell, set `profile = "quick"`, which trains in minutes. Then change `overrides`, and run
+# the notebook again.
 #
 # - `{"max_steps": 1500}`: does the ranking hold at a later step?
 # - `{"init_std": 0.05}`: the noise is then small beside the weights. Does the ranking change?
