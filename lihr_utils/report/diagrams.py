@@ -31,7 +31,7 @@ def orbits(p: int) -> Figure:
         labels = operation.value(rows, columns, p) % p
         same = (labels == labels[a, b]) & (columns >= operation.smallest_b)
         reached = sorted(set(orbit(name, p, a, b)))
-        axes.imshow(same.T, origin="lower", cmap=ListedColormap(["#F7F7F7", SHADE]))
+        axes.imshow(same.T.numpy(), origin="lower", cmap=ListedColormap(["#F7F7F7", SHADE]))
         axes.plot(*zip(*reached, strict=True), "o", color=ACCENT, ms=80 / p)
         axes.plot(a, b, "o", mfc="none", mec=INK, mew=1.5, ms=150 / p)
         ticks = range(0, p, max(1, p // 4))
