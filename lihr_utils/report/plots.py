@@ -76,17 +76,17 @@ def training_curves(grid: Grid, task: str, arms_by_title: Mapping[str, Sequence[
 
 
 @styled
-def held_out_curves(grid: Grid, task: str | Task, arms: Sequence[Arm] | None = None) -> Figure:
-    """Held-out accuracy of several arms in one panel."""
+def held_out_curves(grid: Grid, task: str | Task) -> Figure:
+    """Held-out accuracy of the grid's arms in one panel."""
     figure, (axes,) = panels(1, height=3.8)
-    keys = _held_out(axes, grid, task, arms or grid.arms)
+    keys = _held_out(axes, grid, task)
     axes.legend(handles=keys, loc="upper left", bbox_to_anchor=(1, 1))
     return figure
 
 
-def _held_out(axes: Axes, grid: Grid, task: str | Task, arms: Sequence[Arm]) -> list[Line2D]:
+def _held_out(axes: Axes, grid: Grid, task: str | Task) -> list[Line2D]:
     keys = []
-    for arm in arms:
+    for arm in grid.arms:
         runs = grid.runs(task, arm)
         shade = run_colour(runs[0].settings)
         line = "--" if runs[0].settings.get("partners") == "orbit" else "-"
@@ -113,7 +113,7 @@ def curves_and_steps(grid: Grid) -> Figure:
     (task,) = grid.tasks
     figure = Figure((10, 3.3), layout="constrained")
     curves, dots = figure.subplots(1, 2, width_ratios=[3, 2])
-    _held_out(curves, grid, task, grid.arms)
+    _held_out(curves, grid, task)
     _dot_rows(dots, grid, task)
     dots.set_title("a dot for each seed")
     return figure
