@@ -45,6 +45,7 @@ from torch.nn import functional as F
 import lihr_utils as lihr
 from lihr_utils.report import diagrams, plots, tables
 from lihr_utils.report.grid import Arm
+from lihr_utils.report.intervals import signed
 from lihr_utils.report.paper import tabled_tasks
 from lihr_utils.report.study import Study
 from lihr_utils.report.summaries import compare
@@ -313,7 +314,7 @@ if has_quadratic:
             "Step": f"{row.step:,}",
             "Training": f"{row.train_acc:.1%}",
             "Held out": f"{row.test_acc:.1%}",
-            "Cosine": f"{row.cosine:z.2f}".replace("-", "−"),
+            "Cosine": signed("{:.2f}")(row.cosine),
             "Errors that are a² − ab + b²": f"{row.mirrored} of {row.errors}",
         }
         for label, group in checks.items()
