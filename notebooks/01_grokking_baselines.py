@@ -142,8 +142,8 @@ study.say(*map(delay, baselines.runs(first_task, weight_decay)))
 #
 # The paper draws these for $a^2 + ab + b^2$, and so do the profiles `small` and `paper`. That task
 # is too slow for `quick`, which uses $a + b$. Our vertical lines mark 99%, and the paper's 100%.
-# To save time, `small` trains the quadratics at five times its usual rate. That makes their curves rough,
-# and the step at which one first touches 99% partly a matter of luck.
+# To save time, `small` trains the quadratics at five times its usual rate. That nearly removes the plateau, and makes
+# their curves rough and the step at which one first touches 99% partly a matter of luck.
 
 # %%
 panels = {"(a) Weight decay": [weight_decay], "(b) With dropout or SAM": [dropout, sam]}

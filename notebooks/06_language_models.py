@@ -105,7 +105,7 @@ study.table("language_setup", language_tables.setup_table(grid), "The models and
 # ## The whole curves
 #
 # A table reads one step of these curves, and another step could give another ranking. On a symmetric
-# task, a model that has only memorised still scores about 50%: half of the held-out pairs $(a, b)$ have
+# task, a model that has only memorised, and ignores the order of $a$ and $b$, scores about 50%: half of the held-out pairs $(a, b)$ have
 # $(b, a)$ in the training set.
 
 # %%
@@ -163,6 +163,21 @@ compared = [Arm("weight_decay"), Arm("lihr_rand")]
 study.say(*(language_tables.finding(grid, name, compared) for name in tasks))
 
 # %% [markdown]
+# In the committed runs of `small`:
+#
+# - **On graphs, partners help,** as the paper says. The gain is large on node degree. On triangles it only brings the
+#   model level with a trivial predictor, and on flow and cycles no model beats the best one.
+# - **On arithmetic, LIHR does not help at this budget.** Our baselines solve $a + b$ and $a \times b$, where the
+#   paper's stop near 74%, and LIHR is still learning them. So its average over Table 2 is a gain on graphs
+#   against a loss here. [Notebook 11](11_claims.ipynb) gives both.
+# - **The leak matters on the quadratics.** Augmentation solves them only if it may draw held-out pairs. On the four basic
+#   operations, the leaking runs are behind instead: they have more pairs to fit, and have not fitted them yet.
+# - **LIHR-MAX stays near chance on the four basic operations,** even on its training set. The same code matches
+#   the formula in our tests, and here it does fit the quadratics' training pairs. We suspect the paper's α of 0.5, at which the
+#   worst of several mixtures is too hard for so small a model ([what we tried](../docs/deviations.md#reduced-language-models)).
+#
+# None of this is at the paper's size, where the models have about ten thousand times the weights.
+#
 # ## Something to try
 #
 # In the first cell, set `profile = "quick"`, which trains in minutes. Then change `overrides`, and run

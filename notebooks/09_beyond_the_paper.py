@@ -197,10 +197,20 @@ if recipe := board.recipe():
     print(f"lihr.RunConfig(method={recipe.arm().method!r}, {arguments})")
 
 # %% [markdown]
+# **What we recommend,** from the committed runs of `small`:
+#
+# - **To get there first, take Muon, and stop on validation.** It beats the public 550 steps, and also the
+#   method behind that figure as our code runs it, which is the fairer comparison. But accuracy then dips, as it does
+#   under every entry of the leaderboard: the search rewards the first touch of 99%, and so favours high rates.
+# - **To stay there, take norm clipping at its authors' rate.** It is the only setting here whose seeds all held.
+#   We ran it on $a \times b$ alone.
+# - **Tune the optimiser before you add LIHR.** A higher rate alone saves more steps than LIHR does at the profile's
+#   rate. After tuning, LIHR clearly speeds up only norm clipping. It slows Muon, though it makes its dips shallower.
+#
 # Mind the limits. The search had one seed and a small validation split, so it finds good settings and
-# not the best; entries whose seeds overlap are tied. It rewards the first touch of 99%, and so favours
-# rates at which accuracy does not stay there: with such a recipe, stop on validation, or else take a
-# slower entry that held. And the recipe is for a table that the model can learn exactly. Where data are scarce and the orbits large, as in
+# not the best; entries whose seeds overlap are tied. AdamW's rank shows it: one seed misses 99% at the chosen
+# decay, while in the sweep over rates every seed gets there at 0.01 and the usual decay, on its own split.
+# And the recipe is for a table that the model can learn exactly. Where data are scarce and the orbits large, as in
 # [notebook 6](06_language_models.ipynb), partners bring new examples, which no optimiser can.
 #
 # ## Something to try

@@ -68,11 +68,15 @@ torch.set_num_threads(1)  # on matrices this small, more threads only wait for e
 #   whose setting even our `paper` profile lacks, such as curvature on Llama-3.2-1B, or the poster's.
 # - The verdict is that of `paper` where it was run, and otherwise that of the reduced profile.
 # - Partners are leak-free, and grokking is 99% held-out accuracy. "Other readings" says where the whole
-#   orbit, 100%, or the other size would change a verdict, as far as those runs are stored.
+#   orbit, 95%, 100%, or the other size would change a verdict, as far as those runs are stored.
+# - It says the same of a part of a row's tasks: arithmetic alone, graphs alone, or all but the quadratics. We chose these
+#   parts after seeing the results, and they are held to the claim for the whole. So they explain a verdict, and never give it.
 # - For the curvature rows, we chose the log scale after seeing C5 to C8. So "Other readings" also says where a
 #   plain mean would change their verdict.
 # - A censored or diverged run gives a bound on its steps, and the row then reads "at least" or "at most".
 #   The interval's near end counts such a run at its budget, and so may be too narrow.
+# - A row is "undetermined", and so inconclusive, if the runs do not bound it at all. Both sides may have missed 99%,
+#   a divisor may not be clearly above zero (C1), or the records of two timed runs may not name the same CPU (L12).
 # - One seed gives no interval, and is always inconclusive.
 # - Each interval stands alone. Among this many rows, expect one or two to mislead by chance.
 #
@@ -96,9 +100,10 @@ study.figure("claims", effects_plot(ledger), origin)
 # %% [markdown]
 # ## Steps to grok
 #
-# The paper's percentages mostly fit its tables only with the other denominator: where A takes 42% *fewer*
+# Some of the paper's percentages (T9, T11) fit its tables only with the other denominator: where A takes 42% *fewer*
 # steps than B, B takes 72% *more*. So both are given. "Steps saved" is always the first kind.
-# [Notebook 2](02_lihr_training.ipynb) has the runs.
+# [Notebook 2](02_lihr_training.ipynb) has the runs. `small` trains the quadratics at 50 times the paper's rate, which
+# [may be unfair to LIHR](../docs/deviations.md#the-reduced-profiles). They decide T9, and leave most rows that include them undetermined.
 
 # %%
 caption = "In brackets: the 95% interval."
@@ -109,7 +114,8 @@ study.table("claims_training", ledger.table("training"), f"Steps to grok. {capti
 #
 # From notebooks [5](05_ood_tests.ipynb) and [6](06_language_models.ipynb). The reduced models have about a
 # ten-thousandth of the paper's weights, and are read at a budget of our choosing, at which some are still
-# learning. These are the rows that a larger run is the most likely to change.
+# learning. Unlike the paper's, our baselines solve the four basic operations, which leaves little to gain in L1 and L6.
+# These are the rows that a larger run is the most likely to change.
 
 # %%
 study.table("claims_language", ledger.table("language"), f"Language models. {caption}", origin)
@@ -119,7 +125,7 @@ study.table("claims_language", ledger.table("language"), f"Language models. {cap
 #
 # From notebooks [3](03_hessian_directions.ipynb), [4](04_bound_evaluation.ipynb) and
 # [7](07_spectrum_estimators.ipynb). The paper does not say at which step it measures its gaps; since its weight
-# decay has not yet generalised, we read both at LIHR's last step. Its errors of estimation are single draws, at a size that it does not give, so they hold here
+# decay has not yet generalised, we read both at LIHR's last step. It gives its errors of estimation with no spread and no size, so they hold here
 # up to five times its figure. Read C2 and C3 beside notebook 3's control, which shows how much of each ratio is
 # left once the model's confidence is taken out.
 

@@ -233,6 +233,32 @@ def test_times_are_compared_on_one_kind_of_cpu_alone(cpu, text):
     assert CLAIMS["L12"].measure(SimpleNamespace(runs=runs)).text(PERCENT) == text
 
 
+def test_a_reading_without_the_quadratics_is_offered_where_other_tasks_remain():
+    def runs(task, arm, seeds=None):
+        return [run(800 if arm.method == "nso" else None if task == "quad" else 200)] * 2
+
+    evidence, name = SimpleNamespace(runs=runs), "the quadratics left out"
+    claim = CLAIMS["T9"]
+    assert claim.measure(evidence).least == -math.inf
+    assert claim.measure(evidence, **claim.readings[name]).least == pytest.approx(0.75)
+    assert [name in CLAIMS[other].readings for other in ("T1", "T15", "T18")] == [0, 0, 1]
+
+
+@pytest.mark.parametrize(("reading", "gain"), [("arithmetic alone", 25.47), ("graphs alone", 8.27)])
+def test_a_gain_splits_by_the_kind_of_task(reading, gain):
+    found = CLAIMS["L1"].measure(AsInThePaper(), **CLAIMS["L1"].readings[reading])
+    assert found.least == pytest.approx(gain, abs=0.01)  # from Table 2 of the paper
+
+
+def test_the_closed_gap_is_a_mean_over_both_methods_and_tasks():
+    def runs(task, arm):
+        held_out = {"weight_decay": 0.5, "dropout": 0.52, "sam": 0.56}[arm.method]
+        train = 0.98 if (task, arm.method) == ("triangle_count", "sam") else 1
+        return [run(None, train_acc=train, test_acc=held_out)] * 2
+
+    assert CLAIMS["L14"].measure(SimpleNamespace(runs=runs)).least == pytest.approx(4.5)
+
+
 def test_a_band_is_stated_in_its_row():
     claim = Claim("X1", "Error", "2%", Band(-math.inf, 0.1), lambda _: None, PERCENT)
     assert Row(claim, [Size("paper", {})]).cells()["Claim"] == "X1. Error (holds up to 10%)"
@@ -257,6 +283,14 @@ def test_the_figure_marks_what_its_edge_cuts_off(found, marks):
         for line in effects_plot(ledger).axes[0].lines
         if line.get_marker() != "None"
     }
+
+
+def test_the_figure_draws_no_interval_for_what_is_undetermined():
+    sizes, unknown = [Size("paper", {}), Size("small", {})], over_seeds([math.nan] * 3)
+    row = Row(Claim("X1", "Gain", "1", Effect(1), lambda _: unknown, PERCENT), sizes)
+    (axes,) = effects_plot(SimpleNamespace(rows=lambda: [row], sizes=sizes)).axes
+    assert [text.get_text() for text in axes.texts] == ["undetermined"] * 2
+    assert [line.get_xdata()[0] for line in axes.lines] == [0, 1]  # the two guides
 
 
 def test_a_difference_of_taus_resamples_both_measures_together():

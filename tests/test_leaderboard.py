@@ -67,6 +67,21 @@ def test_a_median_needs_most_seeds(steps, text):
     assert views.median_steps(list(map(run, steps)), 0.99) == text
 
 
+def test_a_pace_says_how_long_accuracy_was_watched_and_how_far_it_fell():
+    def run(accuracies, held):
+        return SimpleNamespace(
+            record={"outcome": {"held": held}},
+            history=pd.DataFrame({"step": [0, 10, 20, 30], "test_acc": accuracies}),
+            steps_to_grok=10,
+            steps_to=lambda accuracy, split: 10,
+        )
+
+    text = views._pace([run([0, 1, 1, 1], True), run([0, 1, 0.4, 1], False)])
+    assert text.endswith(
+        "1 of 2 seeds stay there for the next 20 steps, and the worst falls to 40%."
+    )
+
+
 def test_each_stage_waits_for_the_whole_of_the_one_before(tmp_path):
     def board(**changes):
         return Leaderboard(Study("smoke", SMALLER | changes, True, "cpu", 1, tmp_path))

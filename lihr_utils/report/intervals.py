@@ -15,6 +15,7 @@ from lihr_utils.runs.run import Run
 Bounds = tuple[float, float]
 """The least and the most that a value can be; equal where it is known."""
 UNKNOWN: Bounds = (-math.inf, math.inf)
+UNDETERMINED = "undetermined"
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class Finding:
         elif math.isfinite(self.least):
             value = f"at least {write(self.least)}"
         else:
-            value = f"at most {write(self.most)}" if math.isfinite(self.most) else "undetermined"
+            value = f"at most {write(self.most)}" if math.isfinite(self.most) else UNDETERMINED
         ends = {
             (True, True): "{} to {}; ",
             (True, False): "above {0}; ",

@@ -86,7 +86,7 @@ def final_accuracy(grid: Grid, tasks: Sequence[str], table: int) -> Figure:
     handles = [
         Patch(color="#BBBBBB", label="mean"),
         key("one seed", marker="o", ls="", ms=4),
-        key("the paper, on Llama-3.2-1B", **_PAPER),
+        key("the paper, on Llama-3.2-1B (all pairs, we infer)", **_PAPER),
         key("best trivial predictor", **_TRIVIAL),
     ]
     figure.legend(handles=handles, loc="outside lower center", ncols=4)

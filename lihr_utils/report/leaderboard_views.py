@@ -249,8 +249,7 @@ def recipe_findings(board: Leaderboard) -> list[str]:
     for task in grid.tasks:
         findings.append(
             f"On {grid.title(task, own)}, it {_pace(grid.runs(task, own))} "
-            f"{'Without' if recipe.with_lihr else 'With'} LIHR, its median to 99% is "
-            f"{median_steps(grid.runs(task, other), 0.99)}."
+            f"{'Without' if recipe.with_lihr else 'With'} LIHR, it {_pace(grid.runs(task, other))}"
         )
     return findings + [
         f"{arm.label}, on {grid.title(task, arm)}, {_pace(grid.runs(task, arm))}"
@@ -266,8 +265,10 @@ def _pace(runs: Sequence[Run]) -> str:
     held = sum(bool(run.record["outcome"]["held"]) for run in runs)
     curves = [(run.history, run.steps_to_grok) for run in runs if run.steps_to_grok is not None]
     lows = [curve["test_acc"][curve["step"] >= step].min() for curve, step in curves]
+    watched = max((curve["step"].max() - step for curve, step in curves), default=0)
+    window = f" for the next {watched:,} steps" if watched else ""
     fall = f", and the worst falls to {min(lows):.0%}" if held < len(lows) else ""
     return (
         f"takes a median of {median_steps(runs, 0.95)} steps to 95% and "
-        f"{median_steps(runs, 0.99)} to 99%; {held} of {len(runs)} seeds then stay there{fall}."
+        f"{median_steps(runs, 0.99)} to 99%; {held} of {len(runs)} seeds stay there{window}{fall}."
     )

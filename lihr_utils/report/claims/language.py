@@ -17,6 +17,8 @@ POINTS = signed("{:.1f}")
 _READINGS: dict[str, Mapping[str, object]] = {
     **TRAIN_OR_ORBIT,
     "arithmetic scored on all pairs": {"part": "all"},
+    "arithmetic alone": {"graphs": False},
+    "graphs alone": {"graphs": True},
 }
 
 
@@ -46,9 +48,13 @@ def _difference(one: Sequence[float], other: Sequence[float]) -> Finding:
 def _gains(
     name: str, table: int, method: str, other: str, says: str, band: Band | None = None
 ) -> Claim:
-    tasks = paper_tasks(table)
-
-    def measure(evidence: Evidence, partners: str | None = None, part: str = "test") -> Finding:
+    def measure(
+        evidence: Evidence,
+        partners: str | None = None,
+        part: str = "test",
+        graphs: bool | None = None,
+    ) -> Finding:
+        tasks = [t for t in paper_tasks(table) if graphs in (None, t not in TEXT_OPERATIONS)]
         return _difference(
             *(_by_seed(evidence, tasks, Arm(m), part, partners) for m in (method, other))
         )
@@ -73,6 +79,17 @@ def _gap(name: str, task: str, title: str, claimed: float) -> Claim:
     quantity = f"Points between training and held-out accuracy: weight decay on {title}"
     says = f"{claimed:g}, on Llama (§2.2)"  # `paper` follows Table 3, which has Qwen3 there
     return Claim(name, quantity, says, Effect(claimed), measure, POINTS, like_for_like=False)
+
+
+def _gap_closed(evidence: Evidence) -> Finding:
+    def gaps(arm: Arm) -> list[list[float]]:
+        return [
+            [_accuracy(run, "train") - _accuracy(run, "test") for run in evidence.runs(task, arm)]
+            for task in ("shortest_distance", "triangle_count")
+        ]
+
+    sides = gaps(Arm("weight_decay")), gaps(Arm("dropout")) + gaps(Arm("sam"))
+    return _difference(*([fmean(seed) for seed in zip(*side, strict=True)] for side in sides))
 
 
 def _out_of_domain_gain(
@@ -137,5 +154,15 @@ def claims() -> list[Claim]:
             Band(-math.inf, 0.05),
             _transform_time,
             PERCENT,
+        ),
+        _gains("L13", 2, "lihr_max", "sam", "Table 2 alone"),
+        Claim(
+            "L14",
+            "Points of the gaps in L8 and L9 that dropout and SAM close",
+            "The gap only reduces slightly (§2.2)",
+            Band(-math.inf, 5),
+            _gap_closed,
+            POINTS,
+            like_for_like=False,
         ),
     ]

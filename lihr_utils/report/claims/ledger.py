@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 
 import pandas as pd
 from matplotlib.axes import Axes
@@ -14,7 +15,7 @@ from lihr_utils.report.claims.evidence import Evidence
 from lihr_utils.report.claims.rule import VERDICTS, Band, Claim, Effect
 from lihr_utils.report.curvature_plots import BLUE, GREY, ORANGE
 from lihr_utils.report.grid import hardware
-from lihr_utils.report.intervals import Finding
+from lihr_utils.report.intervals import UNDETERMINED, UNKNOWN, Finding
 from lihr_utils.report.paper import NO_VALUE
 from lihr_utils.report.study import Study
 from lihr_utils.report.style import styled
@@ -27,6 +28,7 @@ TOPICS = {
     "sharpness": sharpness,
 }
 _SHOWN_SHARES = (-1.0, 2.0)
+_SMALL_LABEL: dict[str, Any] = {"size": 8, "ha": "center", "va": "center"}
 
 
 class Row:
@@ -156,7 +158,9 @@ def effects_plot(ledger: Ledger) -> Figure:
     for y, row in enumerate(rows):
         assert isinstance(row.claim.test, Effect)
         for (size, found), height in zip(row.findings.items(), (y - 0.17, y + 0.17), strict=True):
-            if found:
+            if found and (found.least, found.most) == UNKNOWN:
+                axes.text(0.5, height, UNDETERMINED, color=shades[size], **_SMALL_LABEL)
+            elif found:
                 _draw_share(axes, row.claim.test.as_share(found), height, shades[size])
         if row.basis is None:
             mark_row_not_run(axes, y)

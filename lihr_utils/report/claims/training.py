@@ -1,7 +1,7 @@
 """The paper's claims about steps to grok, on the small transformer."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from statistics import fmean
 
 from lihr_utils.report.claims.evidence import TRAIN_OR_ORBIT, Evidence, with_partners
@@ -18,7 +18,8 @@ Comparison = tuple[str, Arm, Arm]
 
 MAIN, ASYMMETRIC = ["add", "mul", "quad"], ["sub", "div", "quad_asym"]
 _BEST_ALPHA = {"add": 0.4, "mul": 0.4, "quad": 0.2}
-_READINGS: dict[str, Mapping[str, object]] = {**TRAIN_OR_ORBIT, "100% accuracy": {"accuracy": 1.0}}
+_QUADRATICS = {"quad", "quad_asym"}
+_THRESHOLDS = {"95% accuracy": {"accuracy": 0.95}, "100% accuracy": {"accuracy": 1.0}}
 _RAND, _MAX, _DECAY, _NSO, _AUG = map(
     Arm, ["lihr_rand", "lihr_max", "weight_decay", "nso", "data_aug"]
 )
@@ -43,14 +44,18 @@ def _saves(
     """Steps saved, as a mean over the comparisons. The tables' value goes before `claimed`."""
 
     def measure(
-        evidence: Evidence, partners: str | None = None, accuracy: float = GROKKED
+        evidence: Evidence,
+        partners: str | None = None,
+        accuracy: float = GROKKED,
+        without: Collection[str] = (),
     ) -> Finding:
         seeds = evidence.profile.ablation_seeds if in_ablation else None
 
         def runs(task: str, arm: Arm) -> list[Run]:
             return evidence.runs(task, with_partners(arm, partners), seeds)
 
-        return saving([(runs(t, one), runs(t, other)) for t, one, other in comparisons], accuracy)
+        kept = [(runs(t, one), runs(t, other)) for t, one, other in comparisons if t not in without]
+        return saving(kept, accuracy)
 
     tabled = [(_tabled_steps(t, one), _tabled_steps(t, other)) for t, one, other in comparisons]
     tables = NO_VALUE
@@ -58,7 +63,10 @@ def _saves(
         claimed, more = 1 - fmean(ratios), fmean(1 / each for each in ratios) - 1
         tables = PERCENT(claimed) + f" (the other takes {PERCENT(more)} more)" * (more > 0)
     test = band or (Direction() if claimed is None else Effect(claimed))
-    return Claim(name, f"Steps saved: {quantity}", says, test, measure, PERCENT, tables, _READINGS)
+    readings: dict[str, Mapping[str, object]] = {**TRAIN_OR_ORBIT, **_THRESHOLDS}
+    if {task in _QUADRATICS for task, _, _ in comparisons} == {True, False}:
+        readings["the quadratics left out"] = {"without": _QUADRATICS}
+    return Claim(name, f"Steps saved: {quantity}", says, test, measure, PERCENT, tables, readings)
 
 
 def _on(tasks: Sequence[str], one: Arm, *others: Arm) -> list[Comparison]:
@@ -155,7 +163,7 @@ def claims() -> list[Claim]:
             Effect(2.3, none=1),
             _delay,
             TIMES,
-            readings={"100% accuracy": {"accuracy": 1.0}},
+            readings=_THRESHOLDS,
         ),
         _saves(
             "T18",
