@@ -201,9 +201,9 @@ if recipe := board.recipe():
 #
 # - **To get there first, take Muon, and stop on validation.** It beats the public 550 steps, and also the
 #   method behind that figure as our code runs it, which is the fairer comparison. But accuracy then dips, as it does
-#   under every entry of the leaderboard: the search rewards the first touch of 99%, and so favours high rates.
-# - **To stay there, take norm clipping at its authors' rate.** It is the only setting here whose seeds all held.
-#   We ran it on $a \times b$ alone.
+#   under every entry that got there: the search rewards the first touch of 99%, and so favours high rates.
+# - **To stay there, take norm clipping at its authors' rate.** Its seeds all held, which those of no tuned entry did.
+#   We ran it on $a \times b$ alone, and watched only briefly.
 # - **Tune the optimiser before you add LIHR.** A higher rate alone saves more steps than LIHR does at the profile's
 #   rate. After tuning, LIHR clearly speeds up only norm clipping. It slows Muon, though it makes its dips shallower.
 #

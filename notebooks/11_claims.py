@@ -70,7 +70,7 @@ torch.set_num_threads(1)  # on matrices this small, more threads only wait for e
 # - Partners are leak-free, and grokking is 99% held-out accuracy. "Other readings" says where the whole
 #   orbit, 95%, 100%, or the other size would change a verdict, as far as those runs are stored.
 # - It says the same of a part of a row's tasks: arithmetic alone, graphs alone, or all but the quadratics. We chose these
-#   parts after seeing the results, and they are held to the claim for the whole. So they explain a verdict, and never give it.
+#   parts, and 95%, after seeing the results, and a part is held to the claim for the whole. So they explain a verdict, and never give it.
 # - For the curvature rows, we chose the log scale after seeing C5 to C8. So "Other readings" also says where a
 #   plain mean would change their verdict.
 # - A censored or diverged run gives a bound on its steps, and the row then reads "at least" or "at most".

@@ -89,7 +89,7 @@ def final_accuracy(grid: Grid, tasks: Sequence[str], table: int) -> Figure:
         key("the paper, on Llama-3.2-1B (all pairs, we infer)", **_PAPER),
         key("best trivial predictor", **_TRIVIAL),
     ]
-    figure.legend(handles=handles, loc="outside lower center", ncols=4)
+    figure.legend(handles=handles, loc="outside lower center", ncols=min(4, 2 * len(tasks)))
     return figure
 
 
