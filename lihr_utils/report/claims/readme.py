@@ -13,7 +13,7 @@ from lihr_utils.report.study import Study
 _BLOCK = re.compile(
     r"(?<=<!-- verdicts: written by `lihr publish` -->\n).*?(?=<!-- end of verdicts -->)", re.S
 )
-HEADLINES = ["T1", "T3", "T4", "T7", "T8", "T9", "L1", "L10", "C2", "S6", "S7"]
+HEADLINES = ["T1", "T20", "T3", "T4", "T22", "T7", "T8", "T9", "L1", "L10", "C2", "S6", "S7"]
 
 
 def committed_ledger() -> Ledger:
