@@ -103,7 +103,8 @@ study.figure("claims", effects_plot(ledger), origin)
 # Some of the paper's percentages (T9, T11) fit its tables only with the other denominator: where A takes 42% *fewer*
 # steps than B, B takes 72% *more*. So both are given. "Steps saved" is always the first kind.
 # [Notebook 2](02_lihr_training.ipynb) has the runs. GrokTransfer's steps (T11, T12, T22) leave out those of its small MLP, whose
-# settings we tuned on validation inputs, while LIHR keeps the paper's. `small` trains the quadratics at 50 times the paper's rate, which
+# settings we tuned on validation inputs. LIHR keeps the paper's α, and [its σ is our choice](../docs/deviations.md).
+# `small` trains the quadratics at 50 times the paper's rate, which
 # [may be unfair to LIHR](../docs/deviations.md#the-reduced-profiles). They decide T9, and leave most rows that include them undetermined.
 
 # %%
