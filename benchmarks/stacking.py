@@ -15,8 +15,8 @@ from collections.abc import Callable
 import torch
 from training import PAPER, baseline_step, read_options
 
+from lihr_utils.backends.stacking.stack import Stack
 from lihr_utils.runs.machine import describe_machine, resolve_device, training_numerics
-from lihr_utils.runs.stacking.stack import Stack
 from lihr_utils.runs.trainer import Trainer
 from lihr_utils.tasks.modular import OPERATIONS
 

@@ -17,12 +17,12 @@ import torch
 from training import read_options
 
 import lihr_utils as lihr
+from lihr_utils.backends.whereabouts import States
 from lihr_utils.report.tables import runs_table
 from lihr_utils.runs.formats import write_record
 from lihr_utils.runs.machine import describe_machine
-from lihr_utils.runs.states import States
+from lihr_utils.runs.recording import TrainingJob
 from lihr_utils.runs.store import Store
-from lihr_utils.runs.training import TrainingJob
 
 SIZES, EVALUATIONS, ROUNDS = [1250, 2500, 5000], 150, 3
 MOST_GROWTH = 1.5

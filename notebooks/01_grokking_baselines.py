@@ -46,10 +46,10 @@ from torch.nn import functional as F
 
 from lihr_utils.models.transformer import Transformer
 from lihr_utils.report import plots, tables
-from lihr_utils.report.grid import Arm
-from lihr_utils.report.paper import tabled_tasks
-from lihr_utils.report.study import Study
 from lihr_utils.report.summaries import compare, delay
+from lihr_utils.study.grid import Arm
+from lihr_utils.study.paper import tabled_tasks
+from lihr_utils.study.study import Study
 
 study = Study(profile, overrides, train, device, workers, results, fresh_since, backend)
 first_task = study.profile.tasks[0]

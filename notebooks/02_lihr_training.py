@@ -43,15 +43,16 @@ import torch
 from torch.nn import functional as F
 
 import lihr_utils as lihr
-from lihr_utils.report import diagrams, plots, tables
-from lihr_utils.report.grid import Arm
-from lihr_utils.report.intervals import signed
-from lihr_utils.report.paper import tabled_tasks
-from lihr_utils.report.study import Study
+from lihr_utils.report import plots, tables
 from lihr_utils.report.summaries import compare
-from lihr_utils.runs.measurements import Measurement
+from lihr_utils.runs.stored_values import Measurement
 from lihr_utils.runs.subject import Subject
 from lihr_utils.runs.trainer import Trainer
+from lihr_utils.study import schematic as diagrams
+from lihr_utils.study.grid import Arm
+from lihr_utils.study.intervals import signed
+from lihr_utils.study.paper import tabled_tasks
+from lihr_utils.study.study import Study
 from lihr_utils.tasks.modular import OPERATIONS, is_prime
 
 study = Study(profile, overrides, train, device, workers, results, fresh_since, backend)

@@ -43,13 +43,13 @@ from torch.nn import functional as F
 
 import lihr_utils as lihr
 from lihr_utils.report import curvature_plots, curvature_tables
-from lihr_utils.report.grid import Arm
 from lihr_utils.report.language_tables import model_text
-from lihr_utils.report.measuring import checkpoint_steps
-from lihr_utils.report.study import Study
 from lihr_utils.runs.building import initial_model
-from lihr_utils.runs.measurements import Measurement
 from lihr_utils.runs.measures import along_direction
+from lihr_utils.runs.stored_values import Measurement
+from lihr_utils.study.gathering import checkpoint_steps
+from lihr_utils.study.grid import Arm
+from lihr_utils.study.study import Study
 
 study = Study(profile, overrides, train, device, workers, results, fresh_since, backend)
 sizes, first_task = study.profile.curvature, study.profile.tasks[0]

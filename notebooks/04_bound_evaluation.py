@@ -47,11 +47,11 @@ import torch
 
 import lihr_utils as lihr
 from lihr_utils.report import curvature_plots, curvature_tables
-from lihr_utils.report.grid import Arm
-from lihr_utils.report.study import Study
 from lihr_utils.report.summaries import last_step
-from lihr_utils.runs.measurements import Measurement
 from lihr_utils.runs.measures import bounds
+from lihr_utils.runs.stored_values import Measurement
+from lihr_utils.study.grid import Arm
+from lihr_utils.study.study import Study
 
 study = Study(profile, overrides, train, device, workers, results, fresh_since, backend)
 sizes, first_task = study.profile.curvature, study.profile.tasks[0]

@@ -38,8 +38,8 @@ backend = "local"  # or stack, gpus, slurm: see docs/scaling.md
 import torch
 
 from lihr_utils.report import language_plots, language_tables
-from lihr_utils.report.accuracies import accuracy_cell
-from lihr_utils.report.study import Study
+from lihr_utils.study.accuracies import accuracy_cell
+from lihr_utils.study.study import Study
 
 study = Study(profile, overrides, train, device, workers, results, fresh_since, backend)
 tasks, seed = study.profile.ood_tasks, study.profile.seeds[0]

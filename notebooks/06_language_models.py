@@ -43,9 +43,9 @@ import torch
 
 import lihr_utils as lihr
 from lihr_utils.report import language_plots, language_tables
-from lihr_utils.report.grid import Arm
-from lihr_utils.report.paper import paper_tasks
-from lihr_utils.report.study import Study
+from lihr_utils.study.grid import Arm
+from lihr_utils.study.paper import paper_tasks
+from lihr_utils.study.study import Study
 from lihr_utils.tasks.audit import leaked_share
 from lihr_utils.tasks.catalogue import task_title
 from lihr_utils.tasks.graphs import QUESTIONS

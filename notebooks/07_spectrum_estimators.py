@@ -45,12 +45,12 @@ import torch
 import lihr_utils as lihr
 from lihr_utils.report import curvature_plots
 from lihr_utils.report.curvature_tables import number
-from lihr_utils.report.grid import Arm
-from lihr_utils.report.measuring import why_empty
-from lihr_utils.report.study import Study
 from lihr_utils.report.toy_problems import wishart_matrices
-from lihr_utils.runs.measurements import Measurement
 from lihr_utils.runs.measures import spectra
+from lihr_utils.runs.stored_values import Measurement
+from lihr_utils.study.gathering import why_empty
+from lihr_utils.study.grid import Arm
+from lihr_utils.study.study import Study
 
 study = Study(profile, overrides, train, device, workers, results, fresh_since, backend)
 sizes, first_task = study.profile.curvature, study.profile.tasks[0]

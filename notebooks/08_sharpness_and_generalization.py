@@ -43,12 +43,12 @@ import torch
 import lihr_utils as lihr
 from lihr_utils.report import curvature_plots, curvature_tables
 from lihr_utils.report.curvature_tables import correlation_table, correlations
-from lihr_utils.report.grid import METHOD_LABELS, Arm
 from lihr_utils.report.language_tables import ood_arms
-from lihr_utils.report.study import Study
 from lihr_utils.report.toy_problems import diagonal_networks
-from lihr_utils.runs.measurements import Measurement
 from lihr_utils.runs.measures import ood_sharpness, sharpness
+from lihr_utils.runs.stored_values import Measurement
+from lihr_utils.study.grid import METHOD_LABELS, Arm
+from lihr_utils.study.study import Study
 
 study = Study(profile, overrides, train, device, workers, results, fresh_since, backend)
 sizes, first_task = study.profile.curvature, study.profile.tasks[0]

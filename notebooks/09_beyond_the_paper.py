@@ -39,10 +39,10 @@ backend = "local"  # or stack, gpus, slurm: see docs/scaling.md
 
 # %% tags=["plan"]
 from lihr_utils.report import leaderboard_views as views
-from lihr_utils.report.grid import Arm
-from lihr_utils.report.intervals import saving_cell
 from lihr_utils.report.leaderboard import SMALL_INIT_STD, Leaderboard
-from lihr_utils.report.study import Study
+from lihr_utils.study.grid import Arm
+from lihr_utils.study.intervals import saving_cell
+from lihr_utils.study.study import Study
 
 study = Study(profile, overrides, train, device, workers, results, fresh_since, backend)
 board = Leaderboard(study)

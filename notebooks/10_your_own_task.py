@@ -44,12 +44,12 @@ from torch.nn import functional as F
 import lihr_utils as lihr
 from lihr_utils.models.pretrained import ModelUnavailableError
 from lihr_utils.report import curvature_tables, language_tables, tables
-from lihr_utils.report.grid import Arm
 from lihr_utils.report.plots import held_out_curves
-from lihr_utils.report.study import Study
 from lihr_utils.report.summaries import compare
-from lihr_utils.runs.measurements import Measurement
+from lihr_utils.runs.stored_values import Measurement
 from lihr_utils.runs.subject import Subject
+from lihr_utils.study.grid import Arm
+from lihr_utils.study.study import Study
 
 study = Study(profile, overrides, train, device, workers, results, fresh_since, backend)
 sizes, seed = study.profile.curvature, study.profile.seeds[0]

@@ -39,10 +39,10 @@ backend = "local"  # or stack, gpus, slurm: see docs/scaling.md
 # %%
 import torch
 
-from lihr_utils.report.claims.ledger import Ledger, effects_plot
-from lihr_utils.report.claims.rule import Effect
-from lihr_utils.report.intervals import PERCENT, over_seeds
-from lihr_utils.report.study import Study
+from lihr_utils.claims.ledger import Ledger, effects_plot
+from lihr_utils.claims.rule import Effect
+from lihr_utils.study.intervals import PERCENT, over_seeds
+from lihr_utils.study.study import Study
 
 study = Study(profile, overrides, train, device, workers, results, fresh_since, backend)
 torch.set_num_threads(1)  # on matrices this small, more threads only wait for each other
@@ -151,4 +151,4 @@ study.table("claims_sharpness", ledger.table("sharpness"), f"Sharpness. {caption
 # - Fill a "not run": [Evidence](../docs/evidence.md) has the commands and their costs.
 # - Run the other notebooks with `{"seeds": [0, 1, 2, 3, 4]}`, and then this one. Which rows stop being
 #   inconclusive?
-# - Disagree with the rule: it is one short file, `lihr_utils/report/claims/rule.py`.
+# - Disagree with the rule: it is one short file, `lihr_utils/claims/rule.py`.

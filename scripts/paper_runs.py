@@ -4,8 +4,8 @@
 Afterwards, `lihr publish --profile paper` promotes them.
 """
 
-from lihr_utils.report.grid import Arm
-from lihr_utils.report.study import Study
+from lihr_utils.study.grid import Arm
+from lihr_utils.study.study import Study
 
 ARMS = [
     Arm("weight_decay"),

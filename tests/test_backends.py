@@ -11,8 +11,8 @@ import torch
 from helpers import assert_identical, started, tiny, train, wait_for
 
 import lihr_utils as lihr
-from lihr_utils.runs.backends import local, open_backend
-from lihr_utils.runs.backends.workers import ATTEMPTS, LOSSES_TO_WARN
+from lihr_utils.backends import local, open_backend
+from lihr_utils.backends.workers import ATTEMPTS, LOSSES_TO_WARN
 from lihr_utils.runs.store import open_store
 
 

@@ -9,14 +9,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
+from lihr_utils.claims import readme
+from lihr_utils.claims.ledger import TOPICS, Row, effects_plot
+from lihr_utils.claims.rule import Band, Claim, Direction, Effect
 from lihr_utils.profiles import load_profile
-from lihr_utils.report import markup
-from lihr_utils.report.claims import readme
-from lihr_utils.report.claims.ledger import TOPICS, Row, effects_plot
-from lihr_utils.report.claims.rule import Band, Claim, Direction, Effect
-from lihr_utils.report.correlation import kendall
-from lihr_utils.report.intervals import PERCENT, Finding, over_seeds, positive_over_seeds, saving
-from lihr_utils.report.paper import paper_mean, paper_tasks
+from lihr_utils.study import markup
+from lihr_utils.study.correlation import kendall
+from lihr_utils.study.intervals import PERCENT, Finding, over_seeds, positive_over_seeds, saving
+from lihr_utils.study.paper import paper_mean, paper_tasks
 
 CLAIMS = {claim.name: claim for topic in TOPICS.values() for claim in topic.claims()}
 SHARES = st.lists(st.floats(-1, 1).map(lambda x: round(x, 3)), min_size=2, max_size=10, unique=True)

@@ -20,12 +20,12 @@ from helpers import PROJECT, is_alive, started, wait_for
 
 import lihr_utils as lihr
 from lihr_utils import cli
+from lihr_utils.cli import executing as notebooks
+from lihr_utils.cli.executing import execute
+from lihr_utils.cli.publish import own_profile
+from lihr_utils.cli.side_by_side import can_run_side_by_side, side_by_side
+from lihr_utils.cli.sources import NotebookError, notebook_sources
 from lihr_utils.profiles import load_profile
-from lihr_utils.report import notebooks
-from lihr_utils.report.notebooks import execute
-from lihr_utils.report.publish import own_profile
-from lihr_utils.report.redrawing import can_run_side_by_side, side_by_side
-from lihr_utils.report.sources import NotebookError, notebook_sources
 
 SOURCES = notebook_sources()
 FIGURES = {"grokking", "figure_2ab", "baseline_curves", "orbits", "figure_1a", "lihr_curves"}

@@ -62,7 +62,7 @@ def test_replace_checks_too():
 
 
 def test_work_that_cannot_fit_is_refused_at_the_start(monkeypatch, tmp_path):
-    monkeypatch.setattr("lihr_utils.runs.planning.memory_bytes", lambda device: 8e9)
+    monkeypatch.setattr("lihr_utils.runs.preflight.memory_bytes", lambda device: 8e9)
     with pytest.raises(ValueError, match=r"needs about \d+ GB.*has 8 GB"):
         lihr.sweep([tiny(), RunConfig(width=2048, layers=24)], tmp_path)
     assert not list(tmp_path.iterdir())

@@ -10,12 +10,12 @@ from torch.nn import functional as F
 import lihr_utils as lihr
 from lihr_utils.methods import METHODS
 from lihr_utils.profiles import load_profile
-from lihr_utils.report.accuracies import accuracy_map, of_run
 from lihr_utils.runs import measures
 from lihr_utils.runs.building import initial_model
 from lihr_utils.runs.sizing import memory_needed, model_size
 from lihr_utils.runs.subject import Subject
 from lihr_utils.runs.trainer import Trainer
+from lihr_utils.study.accuracies import accuracy_map, of_run
 
 CPU = torch.device("cpu")
 GPT2 = {"model_type": "gpt2", "n_embd": 16, "n_layer": 2, "n_head": 2}
@@ -185,7 +185,7 @@ def test_the_papers_models_have_their_published_sizes_and_fit_80_gb():
 
 @pytest.mark.parametrize("task", ["text_add", "max_flow"])
 def test_a_model_too_large_for_the_machine_is_refused_before_training(task, monkeypatch, tmp_path):
-    monkeypatch.setattr("lihr_utils.runs.planning.memory_bytes", lambda device: 16e9)
+    monkeypatch.setattr("lihr_utils.runs.preflight.memory_bytes", lambda device: 16e9)
     config = load_profile("paper", {"train_graphs": 4, "test_graphs": 1}).config(task, "sam", 0)
     with pytest.raises(ValueError, match=r"parameters this needs about \d+ GB.*`small` profile"):
         sweep([tiny(), config], tmp_path)

@@ -6,10 +6,10 @@ import torch
 
 from lihr_utils.profiles import load_profile
 from lihr_utils.report import leaderboard_views as views
-from lihr_utils.report.grid import Arm
 from lihr_utils.report.leaderboard import CONTESTANTS, SIGMAS, Leaderboard, candidates, standing
-from lihr_utils.report.study import Study
 from lihr_utils.report.toy_problems import diagonal_networks
+from lihr_utils.study.grid import Arm
+from lihr_utils.study.study import Study
 
 SMALLER = {"contestants": ["adamw"], "search_trials": 3, "seeds": [1, 0]}
 

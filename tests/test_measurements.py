@@ -17,16 +17,17 @@ from helpers import approx, assert_same_weights, tiny, train
 from scipy import stats
 
 import lihr_utils as lihr
-from lihr_utils.report import curvature_tables, publish
-from lihr_utils.report.correlation import kendall
-from lihr_utils.report.folders import Folders
-from lihr_utils.report.study import Study
+from lihr_utils.cli import publish
+from lihr_utils.report import curvature_tables
 from lihr_utils.runs import formats, measures
 from lihr_utils.runs.building import initial_model
-from lihr_utils.runs.measurements import Measurement
 from lihr_utils.runs.store import Store
+from lihr_utils.runs.stored_values import Measurement
 from lihr_utils.runs.subject import Subject
 from lihr_utils.runs.trainer import Trainer
+from lihr_utils.study.correlation import kendall
+from lihr_utils.study.folders import Folders
+from lihr_utils.study.study import Study
 from lihr_utils.tasks.partners import different_label_partners
 
 DATA = Path(__file__).parent / "data"

@@ -8,9 +8,9 @@ import lihr_utils as lihr
 from lihr_utils import cli
 from lihr_utils.runs import machine, merging
 from lihr_utils.runs.formats import write_measurement
+from lihr_utils.runs.recording import StoredTraining
 from lihr_utils.runs.store import Store, open_store
 from lihr_utils.runs.trainer import Trainer
-from lihr_utils.runs.training import StoredTraining
 
 
 def contents(folder):

@@ -20,12 +20,12 @@ from helpers import (
 )
 
 import lihr_utils as lihr
-from lihr_utils.runs.backends import open_backend
+from lihr_utils.backends import open_backend
 from lihr_utils.runs.formats import read_tensors
 from lihr_utils.runs.sweep import Plan
 
 needs_two_cpus = pytest.mark.skipif(loky.cpu_count() < 2, reason="workers need two CPUs")
-PRELUDE = "import sys; from helpers import *; from lihr_utils.runs import training\n"
+PRELUDE = "import sys; from helpers import *; from lihr_utils.runs import recording as training\n"
 
 
 def test_a_run_killed_with_sigkill_resumes_to_the_identical_result(tmp_path, device, monkeypatch):

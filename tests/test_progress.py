@@ -5,9 +5,9 @@ import torch
 from helpers import sweep, tiny, train
 
 import lihr_utils as lihr
+from lihr_utils.backends import open_backend
 from lihr_utils.methods import METHODS, Method
-from lihr_utils.runs import planning
-from lihr_utils.runs.backends import open_backend
+from lihr_utils.runs import preflight as planning
 from lihr_utils.runs.progress import Progress
 from lihr_utils.runs.screen import StreamScreen
 from lihr_utils.runs.sweep import Plan

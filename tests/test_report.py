@@ -7,15 +7,16 @@ import pandas as pd
 import pytest
 from helpers import tiny
 
-from lihr_utils.report import markup, plots, style, summaries, tables
-from lihr_utils.report import study as study_module
-from lihr_utils.report.folders import result_folders
-from lihr_utils.report.grid import Arm
-from lihr_utils.report.paper import paper_cell
-from lihr_utils.report.study import Study
+from lihr_utils.report import plots, summaries, tables
 from lihr_utils.runs.curve import outcome
 from lihr_utils.runs.formats import Record
 from lihr_utils.runs.run import Run
+from lihr_utils.study import markup, style
+from lihr_utils.study import study as study_module
+from lihr_utils.study.folders import result_folders
+from lihr_utils.study.grid import Arm
+from lihr_utils.study.paper import paper_cell
+from lihr_utils.study.study import Study
 
 
 def made_up(fate):

@@ -16,7 +16,7 @@ from filelock import FileLock
 from helpers import PROJECT
 
 import lihr_utils as lihr
-from lihr_utils.report.markup import markdown_text, to_markdown
+from lihr_utils.study.markup import markdown_text, to_markdown
 
 NOTEBOOKS = sorted((PROJECT / "notebooks").glob("*.ipynb"))
 AWKWARD = r"$1 or $2 | *a* _b_ `c` [d](e) <i> &amp; \ ~~f~~ --flag {g}"

@@ -14,12 +14,12 @@ import submitit
 from helpers import PROJECT, assert_identical, task_with, tiny, train, wait_for
 
 import lihr_utils as lihr
-from lihr_utils.runs import training
-from lihr_utils.runs.backends import queue, slurm
+from lihr_utils.backends import queue, slurm
+from lihr_utils.backends.whereabouts import States
+from lihr_utils.runs import recording as training
 from lihr_utils.runs.formats import read_tensors
-from lihr_utils.runs.states import States
+from lihr_utils.runs.recording import TrainingJob
 from lihr_utils.runs.store import open_store
-from lihr_utils.runs.training import TrainingJob
 
 PROGRAMS = ["slurmctld", "slurmd", "munged", *queue.COMMANDS]
 SEARCHED = os.environ.get("PATH", "") + os.pathsep + "/usr/sbin"

@@ -10,12 +10,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import lihr_utils as lihr
+from lihr_utils.backends import open_backend
+from lihr_utils.backends.stacking import draws, stack
+from lihr_utils.backends.stacking.replay import EAGER_CALLS
 from lihr_utils.methods import METHODS
 from lihr_utils.methods.optimizers import OPTIMIZERS
-from lihr_utils.runs.backends import open_backend
 from lihr_utils.runs.curve import METRICS, PASSES
-from lihr_utils.runs.stacking import draws, stack
-from lihr_utils.runs.stacking.replay import EAGER_CALLS
 from lihr_utils.runs.store import open_store
 from lihr_utils.runs.sweep import Plan
 from lihr_utils.runs.trainer import Trainer

@@ -2,8 +2,8 @@ import re
 
 from lihr_utils import cli
 from lihr_utils.profiles import load_profile
-from lihr_utils.report.folders import result_folders
 from lihr_utils.runs.trainer import Trainer
+from lihr_utils.study.folders import result_folders
 
 
 def test_status_follows_a_profile_through_failure_and_training(tmp_path, capsys, monkeypatch):

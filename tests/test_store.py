@@ -9,7 +9,8 @@ import torch
 from helpers import assert_identical, assert_same_weights, swap, sweep, task_with, tiny, train
 
 import lihr_utils as lihr
-from lihr_utils.runs import formats, training
+from lihr_utils.runs import formats
+from lihr_utils.runs import recording as training
 from lihr_utils.runs.machine import name_in_cpuinfo
 from lihr_utils.runs.store import Store
 from lihr_utils.runs.trainer import Trainer
@@ -129,7 +130,7 @@ def test_a_store_of_format_1_opens_whole(tmp_path):
 
 def test_records_of_older_numerics_open_as_superseded_and_are_not_reused(tmp_path, monkeypatch):
     with monkeypatch.context() as earlier:
-        for module in ("config", "training"):
+        for module in ("config", "recording"):
             earlier.setattr(f"lihr_utils.runs.{module}.NUMERICS_VERSION", 0)
         old_id = train(tiny(), tmp_path).id
     assert train(tiny(), tmp_path).id != old_id

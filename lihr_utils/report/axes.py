@@ -15,8 +15,8 @@ from matplotlib.ticker import (
     StrMethodFormatter,
 )
 
-from lihr_utils.report.style import run_colour
 from lihr_utils.runs.run import Run
+from lihr_utils.study.style import run_colour
 
 TRAINING_LINE: dict[str, Any] = {"linestyle": (0, (4, 2)), "linewidth": 1.0}
 _CENTRED: dict[str, Any] = {"ha": "center", "va": "center", "color": "#777777", "zorder": 5}

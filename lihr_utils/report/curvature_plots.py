@@ -22,11 +22,11 @@ from lihr_utils.report.axes import (
     spread,
     step_axis,
 )
-from lihr_utils.report.correlation import Correlation, kendall
-from lihr_utils.report.grid import METHOD_LABELS
-from lihr_utils.report.measuring import why_empty
-from lihr_utils.report.style import colour, panels, styled
 from lihr_utils.runs.run import Run
+from lihr_utils.study.correlation import Correlation, kendall
+from lihr_utils.study.gathering import why_empty
+from lihr_utils.study.grid import METHOD_LABELS
+from lihr_utils.study.style import colour, panels, styled
 
 # Paul Tol's "vibrant" scheme, for what is not a method.
 BLUE, CYAN, ORANGE, GREY = "#0077BB", "#33BBEE", "#EE7733", "#AAAAAA"

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 
 import pandas as pd
 
-from lihr_utils.report.correlation import Correlation, kendall
-from lihr_utils.report.measuring import why_empty
 from lihr_utils.report.summaries import NOT_RUN
 from lihr_utils.runs.curve import GROKKED
+from lihr_utils.study.correlation import Correlation, kendall
+from lihr_utils.study.gathering import why_empty
 
 _SHARES = ("test_acc", "error")
 

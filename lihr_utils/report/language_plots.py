@@ -9,7 +9,6 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import PercentFormatter
 
-from lihr_utils.report.accuracies import accuracy_map, best_trivial, of_run
 from lihr_utils.report.axes import (
     TRAINING_LINE,
     accuracy_axes,
@@ -19,9 +18,10 @@ from lihr_utils.report.axes import (
     mark_row_not_run,
     spread,
 )
-from lihr_utils.report.grid import Arm, Grid
-from lihr_utils.report.paper import paper_mean
-from lihr_utils.report.style import PARTNER_LINES, colour, panels, styled
+from lihr_utils.study.accuracies import accuracy_map, best_trivial, of_run
+from lihr_utils.study.grid import Arm, Grid
+from lihr_utils.study.paper import paper_mean
+from lihr_utils.study.style import PARTNER_LINES, colour, panels, styled
 
 _TRIVIAL: dict[str, Any] = {"color": "#AAAAAA", "linewidth": 3, "alpha": 0.6}
 _PAPER: dict[str, Any] = {"marker": "D", "mfc": "white", "ms": 5, "ls": ""}

@@ -7,10 +7,10 @@ import pandas as pd
 
 from lihr_utils.methods import METHODS
 from lihr_utils.profiles import Profile
-from lihr_utils.report.accuracies import accuracy_cell, best_trivial, of_trivial_predictors, percent
-from lihr_utils.report.grid import METHOD_LABELS, Arm, Grid
-from lihr_utils.report.paper import NO_VALUE, paper_cell
 from lihr_utils.runs.run import Run
+from lihr_utils.study.accuracies import accuracy_cell, best_trivial, of_trivial_predictors, percent
+from lihr_utils.study.grid import METHOD_LABELS, Arm, Grid
+from lihr_utils.study.paper import NO_VALUE, paper_cell
 from lihr_utils.tasks.catalogue import LANGUAGE_TASKS, task_title
 from lihr_utils.tasks.text import TEXT_OPERATIONS
 

@@ -8,10 +8,10 @@ from typing import Any
 
 from scipy.stats import qmc
 
-from lihr_utils.report.grid import Arm, Grid
-from lihr_utils.report.study import Study
 from lihr_utils.report.summaries import mean_steps
 from lihr_utils.runs.run import Run
+from lihr_utils.study.grid import Arm, Grid
+from lihr_utils.study.study import Study
 
 Range = tuple[float, float]
 

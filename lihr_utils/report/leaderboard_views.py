@@ -9,11 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from lihr_utils.report.axes import key, log_scale, mark_not_run, mark_row_not_run, spread
-from lihr_utils.report.grid import Arm, Grid
-from lihr_utils.report.intervals import saving_cell, steps_bounds
 from lihr_utils.report.leaderboard import Entry, Leaderboard
-from lihr_utils.report.paper import NO_VALUE
-from lihr_utils.report.style import colour, panels, styled
 from lihr_utils.report.summaries import (
     NOT_RUN,
     cost_cell,
@@ -24,6 +20,10 @@ from lihr_utils.report.summaries import (
     steps_cell,
 )
 from lihr_utils.runs.run import Run
+from lihr_utils.study.grid import Arm, Grid
+from lihr_utils.study.intervals import saving_cell, steps_bounds
+from lihr_utils.study.paper import NO_VALUE
+from lihr_utils.study.style import colour, panels, styled
 
 Sweeps = Mapping[str, Mapping[float, Sequence[Arm]]]
 """By setting and value: weight decay's arm, and LIHR's."""

@@ -16,10 +16,10 @@ from lihr_utils.report.axes import (
     spread,
     step_axis,
 )
-from lihr_utils.report.grid import Arm, Grid
-from lihr_utils.report.style import colour, panels, run_colour, styled
 from lihr_utils.report.summaries import last_step, mean_steps
 from lihr_utils.runs.run import Run
+from lihr_utils.study.grid import Arm, Grid
+from lihr_utils.study.style import colour, panels, run_colour, styled
 from lihr_utils.tasks.task import Task
 
 

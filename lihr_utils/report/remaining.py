@@ -5,11 +5,11 @@ from statistics import fmean
 
 import pandas as pd
 
-from lihr_utils.report.grid import Arm
-from lihr_utils.report.paper import NO_VALUE, paper_mean
-from lihr_utils.report.study import Study
 from lihr_utils.report.summaries import NOT_RUN
-from lihr_utils.runs.planning import forward_equivalents, operations_a_row
+from lihr_utils.runs.preflight import forward_equivalents, operations_a_row
+from lihr_utils.study.grid import Arm
+from lihr_utils.study.paper import NO_VALUE, paper_mean
+from lihr_utils.study.study import Study
 from lihr_utils.tasks.catalogue import LANGUAGE_TASKS
 from lihr_utils.tasks.modular import OPERATIONS
 

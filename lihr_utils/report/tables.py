@@ -4,8 +4,6 @@ from collections.abc import Mapping, Sequence
 
 import pandas as pd
 
-from lihr_utils.report.grid import Arm, Grid, hardware
-from lihr_utils.report.paper import NO_VALUE, paper_cell
 from lihr_utils.report.summaries import (
     cost_cell,
     held_cell,
@@ -16,6 +14,8 @@ from lihr_utils.report.summaries import (
 )
 from lihr_utils.runs.curve import PASSES, TIMES
 from lihr_utils.runs.run import Run
+from lihr_utils.study.grid import Arm, Grid, hardware
+from lihr_utils.study.paper import NO_VALUE, paper_cell
 from lihr_utils.tasks.audit import leakage
 from lihr_utils.tasks.catalogue import task_title
 from lihr_utils.tasks.partners import PARTNER_RULES

@@ -7,22 +7,22 @@ from functools import cached_property
 
 import torch
 
+from lihr_utils.backends import Backend, BackendLike, open_backend
+from lihr_utils.backends.stacking.job import StackJob, stacks
 from lihr_utils.checks import whole_number
 from lihr_utils.models.catalogue import is_pretrained
 from lihr_utils.models.pretrained import fetch_weights
-from lihr_utils.runs.backends import Backend, BackendLike, open_backend
 from lihr_utils.runs.config import RunConfig
 from lihr_utils.runs.jobs import Job
 from lihr_utils.runs.machine import resolve_device
 from lihr_utils.runs.notes import failures
-from lihr_utils.runs.planning import check_runnable, seconds_per_step
+from lihr_utils.runs.preflight import check_runnable, seconds_per_step
 from lihr_utils.runs.progress import Progress, duration
+from lihr_utils.runs.recording import TrainingJob
 from lihr_utils.runs.run import Run
 from lihr_utils.runs.screen import Screen, in_notebook, open_screen
 from lihr_utils.runs.sizing import memory_needed
-from lihr_utils.runs.stacking.job import StackJob, stacks
 from lihr_utils.runs.store import StoreLike, open_store
-from lihr_utils.runs.training import TrainingJob
 from lihr_utils.tasks.task import Task
 
 Device = str | torch.device

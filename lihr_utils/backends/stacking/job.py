@@ -1,0 +1,89 @@
+"""Which runs stack, and training a stack of them into a store."""
+
+import json
+import math
+import time
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+
+import torch
+from filelock import Timeout
+
+from lihr_utils.backends.stacking.stack import OWN_SETTINGS, train_together
+from lihr_utils.runs.building import architecture
+from lihr_utils.runs.config import RunConfig
+from lihr_utils.runs.jobs import Report, attempt, cause_of, raise_if_fatal
+from lihr_utils.runs.machine import training_numerics
+from lihr_utils.runs.recording import LOCK_WAIT_SECONDS, StoredTraining, TrainingJob
+from lihr_utils.runs.store import Store
+from lihr_utils.runs.trainer import rule_settings
+
+
+def _kind(config: RunConfig) -> str:
+    """Runs of one kind can share a stack. One that cannot be stacked is a kind of its own."""
+    if config.model != "transformer" or config.precision != "float32":
+        return config.run_id
+    rule = {k: v for k, v in rule_settings(config).items() if k not in OWN_SETTINGS}
+    rows = min(config.batch_size, len(config.build_task().train_inputs))
+    sizes = architecture(config), rows, config.micro_batch_size, config.eval_every
+    return json.dumps([config.method, rule, *sizes], sort_keys=True)
+
+
+def stacks(configs: Sequence[RunConfig], most: Callable[[RunConfig], int]) -> list[list[RunConfig]]:
+    """Group runs into stacks of even size, with at most `most(config)` members."""
+    kinds: dict[str, list[RunConfig]] = {}
+    for config in configs:
+        kinds.setdefault(_kind(config), []).append(config)
+    groups = []
+    for alike in kinds.values():
+        count = math.ceil(len(alike) / most(alike[0]))
+        groups += [alike[start::count] for start in range(count)]
+    return groups
+
+
+@dataclass(frozen=True)
+class StackJob:
+    store: Store
+    configs: list[RunConfig]
+
+    @property
+    def ids(self) -> list[str]:
+        return [config.run_id for config in self.configs]
+
+    def lacking(self) -> list[str]:
+        return [config.run_id for config in self._unfinished()]
+
+    def _unfinished(self) -> list[RunConfig]:
+        return [config for config in self.configs if self.store.find(config) is None]
+
+    def do(self, device: torch.device, report: Report) -> bool:
+        try:
+            self._train_those_not_locked(device, report)
+        except Exception as error:
+            raise_if_fatal(error, self.store)
+            cause = cause_of(error)
+        else:
+            return not self._unfinished()
+        # One member's fault, or too little memory for all, must not cost the others.
+        warnings.warn(f"A stack failed, so its runs go on one by one. {cause}", stacklevel=2)
+        alone = [attempt(TrainingJob(self.store, c), device, report) for c in self._unfinished()]
+        if errors := dict.fromkeys(each.error for each in alone if each.error):
+            raise RuntimeError("; ".join(errors))
+        return not self._unfinished()
+
+    def _train_those_not_locked(self, device: torch.device, report: Report) -> None:
+        with ExitStack() as locks, training_numerics(1, device):
+            free = []
+            for config in self._unfinished():
+                with suppress(Timeout):
+                    locks.enter_context(self.store.lock(config).acquire(timeout=0))
+                    free += [config] * (self.store.find(config) is None)
+            if not free:
+                time.sleep(LOCK_WAIT_SECONDS)
+            trainings = [StoredTraining(self.store, c, device, report, len(free)) for c in free]
+            by_trainer = {training.trainer: training for training in trainings}
+            for ended in train_together(list(by_trainer), lambda t: by_trainer[t].after_step()):
+                by_trainer[ended].finish()
+                ended.model.cpu()  # its views would keep the whole of an old stack on the GPU

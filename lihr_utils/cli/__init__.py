@@ -1,0 +1,99 @@
+"""The `lihr` command: its flags and its exit status."""
+
+import argparse
+import signal
+import sys
+from collections.abc import Callable, Sequence
+
+from lihr_utils.cli import commands
+from lihr_utils.cli.sources import NotebookError
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="lihr", description="Reproduce the LIHR paper.")
+    choices = parser.add_subparsers(required=True, metavar="{run,train,status,merge,publish}")
+
+    def add_command(name: str, act: Callable[..., None], purpose: str) -> argparse.ArgumentParser:
+        command = choices.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
+        command.set_defaults(command=act)
+        return command
+
+    purpose = "Train what is missing, and draw every figure and table."
+    run = add_command("run", commands.run_notebooks, purpose)
+    _add_profile(run, changes=True)
+    training = run.add_mutually_exclusive_group()
+    training.add_argument(
+        "--no-train", dest="train", action="store_false", help="draw from stored runs alone"
+    )
+    _add_training(run, training)
+
+    purpose = "Train and measure what is missing, without Jupyter, and draw nothing."
+    train = add_command("train", commands.train_without_notebooks, purpose)
+    _add_profile(train, changes=True)
+    _add_training(train, train)
+
+    purpose = "Count the runs that are done, running, queued, failed and remaining."
+    _add_profile(add_command("status", commands.show_status, purpose), changes=True)
+
+    purpose = "Copy finished runs from other stores into one, overwriting nothing."
+    merge = add_command("merge", commands.merge_stores, purpose)
+    merge.add_argument("sources", nargs="+", metavar="SOURCE", help="a store, or results/<profile>")
+    target = merge.add_mutually_exclusive_group(required=True)
+    target.add_argument("--profile", metavar="NAME|FILE", help="into this profile's store")
+    target.add_argument("--into", metavar="STORE", help="into this folder")
+    merge.add_argument("--results", metavar="DIR", help="use DIR in place of results/")
+
+    purpose = "Redraw a profile, and copy its results into the files that git tracks."
+    _add_profile(add_command("publish", commands.publish_results, purpose), changes=False)
+    return parser
+
+
+def _add_profile(command: argparse.ArgumentParser, changes: bool) -> None:
+    command.add_argument(
+        "--profile",
+        default="quick",
+        metavar="NAME|FILE",
+        help="smoke, quick (the default), small, paper, or a YAML file",
+    )
+    command.add_argument("--only", metavar="01,02", help="these notebooks alone")
+    command.add_argument("--results", metavar="DIR", help="use DIR in place of results/")
+    if changes:
+        command.add_argument(
+            "-p",
+            dest="parameters",
+            nargs=2,
+            action="append",
+            default=[],
+            metavar=("NAME", "VALUE"),
+            help="change a setting of the profile, as in -p lr 3e-4 -p seeds [0,1]",
+        )
+
+
+def _add_training(command: argparse.ArgumentParser, choice: argparse._ActionsContainer) -> None:
+    choice.add_argument("--fresh", action="store_true", help="train again; delete no record")
+    add = command.add_argument
+    add("--device", default="auto", help="cpu, cuda or cuda:N (default: a GPU if any)")
+    add("--workers", type=int, metavar="N", help="runs at a time (default: all CPUs)")
+    add(
+        "--backend",
+        default="local",
+        metavar="NAME|FILE",
+        help="local (the default), stack, gpus, slurm, or one with settings: a YAML file, or "
+        "'{name: slurm, partition: gpu}'",
+    )
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = build_parser().parse_args(arguments)
+    try:
+        options.command(options)
+    except (ValueError, OSError, NotebookError, commands.IncompleteError) as error:
+        print(f"lihr: {error}", file=sys.stderr)
+        return 2 if isinstance(error, ValueError) else 1
+    except KeyboardInterrupt:
+        since = getattr(options, "fresh_since", 0)
+        how = f" with `-p fresh_since {since!r}` in place of --fresh" if since else ""
+        message = f"interrupted. Finished runs are kept; to resume, run again{how}."
+        print(f"\nlihr: {message}", file=sys.stderr)
+        return 128 + signal.SIGINT
+    return 0

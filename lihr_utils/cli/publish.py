@@ -1,0 +1,130 @@
+"""Promoting freshly drawn results into the files that git tracks."""
+
+import csv
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import jupytext
+import nbformat
+
+from lihr_utils.claims.readme import with_verdicts
+from lihr_utils.files import write_atomically
+from lihr_utils.report import remaining
+from lihr_utils.runs.formats import HISTORY, RECORD, is_sound_measurement
+from lihr_utils.runs.store import Store, set_aside
+from lihr_utils.study.folders import Folders
+from lihr_utils.study.study import MEASUREMENT_LIST_PREFIX, REMAINING, RUN_LIST_PREFIX, Study
+
+
+def listed_runs(folders: Folders, sources: list[Path]) -> tuple[set[str], set[str]]:
+    """Return the ids of the runs that these notebooks drew from, and of those that they lacked."""
+    stored: set[str] = set()
+    missing: set[str] = set()
+    for row in _listed(folders.tables, RUN_LIST_PREFIX, sources):
+        (missing if row["status"] == "not run" else stored).add(row["run"])
+    return stored, missing
+
+
+def _listed(tables: Path, prefix: str, sources: list[Path]) -> Iterator[dict[str, str]]:
+    for source in sources:
+        for path in tables.glob(f"{prefix}{source.stem[:2]}*.csv"):
+            with path.open(encoding="utf-8") as file:
+                yield from csv.DictReader(file)
+
+
+def publish_runs(folders: Folders, ids: set[str]) -> int:
+    """Copy records and curves, without checkpoints. A record that is replaced is set aside."""
+    assert folders.committed_runs is not None
+    count = 0
+    for record in Store(folders.runs).records():
+        relative = record.folder.relative_to(folders.runs)
+        target = folders.committed_runs / relative
+        contents = {name: (record.folder / name).read_bytes() for name in (HISTORY, RECORD)}
+        earlier = {
+            name: (target / name).read_bytes() for name in contents if (target / name).exists()
+        }
+        if record.fields["id"] not in ids or earlier == contents:
+            continue
+        if earlier:
+            kept = record.folder.with_name(f"{relative.name}.committed")
+            for name, content in earlier.items():
+                write_atomically(kept / name, content)
+            set_aside(kept, "replaced")
+        for name, content in contents.items():
+            write_atomically(target / name, content)
+        count += 1
+    return count
+
+
+def publish_measurements(folders: Folders, sources: list[Path]) -> int:
+    """Copy the measurements that these notebooks drew from."""
+    assert folders.committed_runs is not None
+    count = 0
+    for row in _listed(folders.tables, MEASUREMENT_LIST_PREFIX, sources):
+        local, target = folders.runs / row["file"], folders.committed_runs / row["file"]
+        if is_sound_measurement(local) and not is_sound_measurement(target):
+            write_atomically(target, local.read_bytes())
+            count += 1
+    return count
+
+
+def publish_tables(folders: Folders, since: float) -> int:
+    """Copy the tables drawn since a POSIX time; older ones may come from exploring."""
+    assert folders.tracked is not None
+    return _copy_new(sorted(folders.tables.glob("*.*")), folders.tracked / "tables", since)
+
+
+def publish_remaining(study: Study, sources: list[Path]) -> None:
+    """Price what the published lists of runs lack."""
+    folders = study.folders
+    assert folders.tracked is not None
+    published = folders.tracked / "tables"
+    lists = {s.stem[:2]: list(_listed(published, RUN_LIST_PREFIX, [s])) for s in sources}
+    study.table(
+        REMAINING, remaining.remaining_table(study, lists), remaining.CAPTION, "an estimate"
+    )
+    _copy_new(sorted(folders.tables.glob(f"{REMAINING}.*")), published, since=0)
+
+
+def publish_verdicts(project: Path) -> None:
+    readme = project / "README.md"
+    write_atomically(readme, with_verdicts(readme.read_text(encoding="utf-8")))
+
+
+def publish_figures(folders: Folders, project: Path, since: float) -> int:
+    """Copy the pictures that the README shows."""
+    readme = (project / "README.md").read_text(encoding="utf-8")
+    names = sorted(set(re.findall(r"\]\(figures/([\w.-]+)\)", readme)))
+    return _copy_new([folders.figures / name for name in names], project / "figures", since)
+
+
+def _copy_new(paths: list[Path], folder: Path, since: float) -> int:
+    new = [path for path in paths if path.is_file() and path.stat().st_mtime >= since]
+    for path in new:
+        write_atomically(folder / path.name, path.read_bytes())
+    return len(new)
+
+
+def own_profile(source: Path) -> str | None:
+    """Return the profile that a notebook's parameters cell names, which its outputs must show."""
+    found = re.search(r'^profile = "(\w+)"', source.read_text(encoding="utf-8"), re.M)
+    return found[1] if found else None
+
+
+def publish_notebook(executed: Path, source: Path) -> None:
+    """Pair a source with its outputs, less the parameters and timings that papermill added."""
+    notebook = jupytext.read(source)
+    cells = nbformat.read(executed, as_version=4).cells
+    ran = [cell for cell in cells if "injected-parameters" not in cell.metadata.get("tags", [])]
+    count = 0
+    for index, (cell, result) in enumerate(zip(notebook.cells, ran, strict=True)):
+        cell.id = f"cell-{index}"  # random ids would change on every publication
+        if cell.cell_type == "code":
+            cell.execution_count = count = count + 1
+            cell.outputs = result.outputs
+            for output in cell.outputs:
+                if "execution_count" in output:
+                    output.execution_count = count
+    notebook.metadata.jupytext.pop("text_representation", None)
+    write_atomically(source.with_suffix(".ipynb"), nbformat.writes(notebook) + "\n")
