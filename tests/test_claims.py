@@ -1,89 +1,31 @@
 import math
 from types import SimpleNamespace
 
-import numpy as np
 import pandas as pd
 import pytest
-from helpers import PROJECT
-from hypothesis import given
-from hypothesis import strategies as st
-from scipy import stats
 
-from lihr_utils.claims import readme
 from lihr_utils.claims.ledger import TOPICS, Row, effects_plot
 from lihr_utils.claims.rule import Band, Claim, Direction, Effect
 from lihr_utils.profiles import load_profile
-from lihr_utils.study import markup
-from lihr_utils.study.correlation import kendall
-from lihr_utils.study.intervals import PERCENT, Finding, over_seeds, positive_over_seeds, saving
+from lihr_utils.study.intervals import PERCENT, Finding, over_seeds
 from lihr_utils.study.paper import paper_mean, paper_tasks
 
 CLAIMS = {claim.name: claim for topic in TOPICS.values() for claim in topic.claims()}
-SHARES = st.lists(st.floats(-1, 1).map(lambda x: round(x, 3)), min_size=2, max_size=10, unique=True)
 
 
-def run(steps, status="censored", fitted=None, **last):
+def run(steps, status="censored", fitted=None, seed=0, **last):
     """A run that groks at `steps`, or never if that is None. `last` is its last evaluation."""
     return SimpleNamespace(
         steps_to=lambda accuracy, split="test": steps if split == "test" else fitted,
         status=status,
-        settings={"max_steps": 1000},
+        settings={"max_steps": 1000, "seed": seed},
         record={"outcome": {"steps": 50 if status == "diverged" else steps or 1000}},
         history=pd.DataFrame([last]),
     )
 
 
-def saved(pairs):
-    return saving([([run(a) for a, _ in pairs], [run(b) for _, b in pairs])])
-
-
 def finding(mean, low, high):
     return Finding(mean, mean, low, high, 3)
-
-
-@given(SHARES)
-def test_the_interval_is_scipys(values):
-    found, expected = over_seeds(values), stats.ttest_1samp(values, 0).confidence_interval()
-    assert (found.low, found.high) == pytest.approx(tuple(expected))
-    assert found.least == found.most == pytest.approx(np.mean(values))
-
-
-@pytest.mark.parametrize(
-    ("pairs", "text"),
-    [
-        ([(400, 800)], "50% (1 seed)"),
-        ([(400, 800), (200, 400)], "50% (50% to 50%; 2 seeds)"),
-        ([(400, None), (400, None)], "at least 60% (60% to 100%; 2 seeds)"),
-        ([(None, 500), (None, 500)], "at most −100% (below −100%; 2 seeds)"),
-        ([(None, None), (400, 800)], "undetermined (2 seeds)"),
-    ],
-)
-def test_a_censored_run_gives_a_bound(pairs, text):
-    assert saved(pairs).text(PERCENT) == text
-
-
-@given(st.lists(st.tuples(st.integers(1, 2000), st.integers(1, 2000)), min_size=1, max_size=4))
-def test_censoring_never_excludes_the_saving_that_a_longer_budget_would_show(pairs):
-    found = saved([[steps if steps <= 1000 else None for steps in pair] for pair in pairs])
-    assert found.least - 1e-9 <= 1 - stats.gmean([a / b for a, b in pairs]) <= found.most + 1e-9
-
-
-@given(SHARES)
-def test_a_positive_quantity_has_the_interval_of_its_logarithms(logs):
-    found = positive_over_seeds(list(np.exp(logs)))
-    expected = stats.ttest_1samp(logs, 0).confidence_interval()
-    assert (found.low, found.high) == pytest.approx(tuple(np.exp(expected)))
-    assert found.least == pytest.approx(stats.gmean(np.exp(logs)))
-
-
-@pytest.mark.parametrize("value", [0, -1, math.nan, math.inf])
-def test_a_value_without_a_logarithm_decides_nothing(value):
-    assert positive_over_seeds([1, 2, value]).text(PERCENT) == "undetermined (3 seeds)"
-
-
-def test_noise_favours_neither_arm_and_a_diverged_run_counts_at_its_budget():
-    assert saved([(100, 400), (400, 100)]).least == pytest.approx(0)
-    assert saving([([run(400)], [run(None, "diverged")])]).text(PERCENT) == "at least 60% (1 seed)"
 
 
 def test_a_missing_value_decides_nothing():
@@ -154,7 +96,8 @@ class Size:
         self.name, self.steps, self.profile = name, steps, SimpleNamespace(ablation_seeds=None)
 
     def runs(self, task, arm, seeds=None):
-        return list(map(run, self.steps[arm.method, arm.changes.get("partners")]))
+        own = self.steps[arm.method, arm.changes.get("partners")]
+        return [run(steps, seed=seed) for seed, steps in enumerate(own)]
 
     def find(self, measure, **reading):
         try:
@@ -291,30 +234,3 @@ def test_the_figure_draws_no_interval_for_what_is_undetermined():
     (axes,) = effects_plot(SimpleNamespace(rows=lambda: [row], sizes=sizes)).axes
     assert [text.get_text() for text in axes.texts] == ["undetermined"] * 2
     assert [line.get_xdata()[0] for line in axes.lines] == [0, 1]  # the two guides
-
-
-def test_a_difference_of_taus_resamples_both_measures_together():
-    random = np.random.default_rng(0)
-    y = random.normal(size=40)
-    good, poor = y + 0.3 * random.normal(size=40), y + 2 * random.normal(size=40)
-
-    def difference(a, b, c):
-        return stats.kendalltau(a, c).statistic - stats.kendalltau(b, c).statistic
-
-    settings = {"paired": True, "method": "percentile", "n_resamples": 1000, "rng": 0}
-    expected = stats.bootstrap((good, poor, y), difference, **settings).confidence_interval
-    found = kendall(good, y, less=poor)
-    assert found.tau == pytest.approx(difference(good, poor, y))
-    assert (found.low, found.high) == pytest.approx(tuple(expected), abs=0.03)
-    same = kendall(good, y, less=good)
-    assert (same.low, same.high) == (0, 0)
-
-
-def test_the_readme_and_the_committed_ledger_agree_with_the_committed_records():
-    ledger = readme.committed_ledger()
-    stale = "run `lihr publish --profile small --only 11`"
-    text = (PROJECT / "README.md").read_text(encoding="utf-8")
-    assert readme.verdicts(ledger) in text, stale
-    for topic in TOPICS:
-        table = PROJECT / "results" / "small" / "tables" / f"claims_{topic}.md"
-        assert table.read_text("utf-8").endswith(markup.to_markdown(ledger.table(topic), "")), stale

@@ -138,7 +138,6 @@ def publish_results(options: Namespace) -> None:
         print(f"Published {publish.publish_runs(folders, ids)} new run(s).")
         print(f"Published {publish.publish_measurements(folders, sources)} new measurement(s).")
         print(f"Published {publish.publish_tables(folders, since)} table file(s).")
-        publish.publish_verdicts(project)
     if profile == "paper":
         study = Study(profile, train=False, results=options.results)
         publish.publish_remaining(study, notebook_sources())

@@ -8,7 +8,6 @@ from pathlib import Path
 import jupytext
 import nbformat
 
-from lihr_utils.claims.readme import with_verdicts
 from lihr_utils.files import write_atomically
 from lihr_utils.report import remaining
 from lihr_utils.runs.formats import HISTORY, RECORD, is_sound_measurement
@@ -85,11 +84,6 @@ def publish_remaining(study: Study, sources: list[Path]) -> None:
         REMAINING, remaining.remaining_table(study, lists), remaining.CAPTION, "an estimate"
     )
     _copy_new(sorted(folders.tables.glob(f"{REMAINING}.*")), published, since=0)
-
-
-def publish_verdicts(project: Path) -> None:
-    readme = project / "README.md"
-    write_atomically(readme, with_verdicts(readme.read_text(encoding="utf-8")))
 
 
 def publish_figures(folders: Folders, project: Path, since: float) -> int:

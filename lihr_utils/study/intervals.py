@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean, stdev
 
-from scipy.special import stdtrit
+from scipy.special import bdtr, stdtrit
 
 from lihr_utils.report.summaries import NOT_RUN, last_step
 from lihr_utils.runs.curve import GROKKED
@@ -16,11 +16,13 @@ Bounds = tuple[float, float]
 """The least and the most that a value can be; equal where it is known."""
 UNKNOWN: Bounds = (-math.inf, math.inf)
 UNDETERMINED = "undetermined"
+TIE_MARGIN = 0.1
+"""Two methods tie if the share of steps that one saves is shown to be within this of zero."""
 
 
 @dataclass(frozen=True)
 class Finding:
-    """`least` and `most` bound the estimate, and `low` and `high` are its interval."""
+    """`least` and `most` bound the estimate. `low` and `high` are its interval, or infinite."""
 
     least: float
     most: float
@@ -28,15 +30,26 @@ class Finding:
     high: float
     count: int
     unit: str = "seed"
+    inner: Bounds = UNKNOWN
+    """The 90% interval."""
 
     @property
     def has_interval(self) -> bool:
-        return self.count > 1
+        return math.isfinite(self.low) or math.isfinite(self.high)
+
+    def within(self, lowest: float, highest: float) -> bool:
+        """Test for equivalence: two one-sided tests, each at 5%."""
+        return lowest < self.inner[0] and self.inner[1] < highest
 
     def mapped(self, monotonic: Callable[[float], float]) -> "Finding":
-        least, most = sorted(map(monotonic, (self.least, self.most)))
-        low, high = sorted(map(monotonic, (self.low, self.high)))
-        return Finding(least, most, low, high, self.count, self.unit)
+        def both(ends: Bounds) -> Bounds:
+            if ends == UNKNOWN:  # else "a saving is at most 100%" would pass for knowledge
+                return UNKNOWN
+            one, other = map(monotonic, ends)
+            return min(one, other), max(one, other)
+
+        (least, most), (low, high) = both((self.least, self.most)), both((self.low, self.high))
+        return replace(self, least=least, most=most, low=low, high=high, inner=both(self.inner))
 
     def text(self, write: Callable[[float], str]) -> str:
         if self.least == self.most:
@@ -50,27 +63,38 @@ class Finding:
             (True, False): "above {0}; ",
             (False, True): "below {1}; ",
             (False, False): "",
-        }[
-            self.has_interval and math.isfinite(self.low),
-            self.has_interval and math.isfinite(self.high),
-        ]
+        }[math.isfinite(self.low), math.isfinite(self.high)]
         sample = f"{self.count} {self.unit}{'s' * (self.count != 1)}"
         return f"{value} ({ends.format(write(self.low), write(self.high))}{sample})"
 
 
+def _students_interval(values: Sequence[float], level: float) -> Bounds:
+    if (count := len(values)) < 2:
+        return UNKNOWN
+    margin = float(stdtrit(count - 1, (1 + level) / 2)) * stdev(values) / count**0.5
+    return fmean(values) - margin, fmean(values) + margin
+
+
+def _sign_interval(least: Sequence[float], most: Sequence[float], level: float) -> Bounds:
+    """For the median. It needs only the order of the values, so bounds will do."""
+    count = len(least)
+    rank = sum(bdtr(below, count, 0.5) <= (1 - level) / 2 for below in range(count))
+    return (sorted(least)[rank - 1], sorted(most)[-rank]) if rank else UNKNOWN
+
+
 def over_seeds(values: Sequence[float | Bounds], unit: str = "seed") -> Finding:
-    """Student's interval. Its lower end is that of the least values, its upper that of the most."""
+    """Return the mean with Student's interval, from these values' own spread.
+
+    If one is only bounded, so is the mean, and the spread is unknown. The interval is then the
+    sign test's, which takes six values or more.
+    """
     pairs = [v if isinstance(v, tuple) else (v, v) if math.isfinite(v) else UNKNOWN for v in values]
     least, most = zip(*pairs, strict=True)
-    count = len(pairs)
-
-    def margin(side: Sequence[float]) -> float:
-        if count < 2 or not all(map(math.isfinite, side)):
-            return math.inf
-        return float(stdtrit(count - 1, (1 + LEVEL) / 2)) * stdev(side) / count**0.5
-
-    low, high = fmean(least), fmean(most)
-    return Finding(low, high, low - margin(least), high + margin(most), count, unit)
+    outer, inner = (
+        _students_interval(least, level) if least == most else _sign_interval(least, most, level)
+        for level in (LEVEL, 2 * LEVEL - 1)
+    )
+    return Finding(fmean(least), fmean(most), *outer, len(pairs), unit, inner)
 
 
 def positive_over_seeds(values: Sequence[float], on_log_scale: bool = True) -> Finding:
@@ -79,8 +103,7 @@ def positive_over_seeds(values: Sequence[float], on_log_scale: bool = True) -> F
         return over_seeds(values)
     if not all(0 < value < math.inf for value in values):
         return over_seeds([UNKNOWN] * len(values))
-    logs = over_seeds([math.log(value) for value in values])
-    return logs.mapped(math.exp)
+    return over_seeds([math.log(value) for value in values]).mapped(math.exp)
 
 
 def steps_bounds(run: Run, accuracy: float = GROKKED, split: str = "test") -> Bounds:
@@ -108,20 +131,26 @@ def ratio(steps: Sequence[Sequence[tuple[Bounds, Bounds]]]) -> Finding:
     return logs.mapped(math.exp)
 
 
+def steps_saved(steps: Sequence[Sequence[tuple[Bounds, Bounds]]]) -> Finding:
+    """Return the share of each pair's second count that its first does without."""
+    return ratio(steps).mapped(lambda value: 1 - value)
+
+
 def saving(
     comparisons: Sequence[tuple[Sequence[Run], Sequence[Run]]], accuracy: float = GROKKED
 ) -> Finding:
-    """Return the share of the second runs' steps that the first do without.
-
-    Equal seeds share a split, a start and batches, so they are compared in pairs.
-    """
-    by_comparison = [
-        [(steps_bounds(a, accuracy), steps_bounds(b, accuracy)) for a, b in zip(*two, strict=True)]
-        for two in comparisons
-    ]
-    found = ratio(list(zip(*by_comparison, strict=True))).mapped(lambda value: 1 - value)
-    says_nothing = (found.least, found.most) == (-math.inf, 1)  # no saving is above 100%
-    return over_seeds([UNKNOWN] * found.count) if says_nothing else found
+    """The same for lists of runs. Equal seeds share a split, a start and batches, so they pair."""
+    sides = [[{run.settings["seed"]: run for run in runs} for runs in two] for two in comparisons]
+    seeds = sorted(sides[0][0])
+    for runs in (runs for two in comparisons for runs in two):
+        if (own := sorted(run.settings["seed"] for run in runs)) != seeds:
+            raise ValueError(f"Runs are paired by seed, so seeds {own} cannot meet seeds {seeds}.")
+    return steps_saved(
+        [
+            [(steps_bounds(a[seed], accuracy), steps_bounds(b[seed], accuracy)) for a, b in sides]
+            for seed in seeds
+        ]
+    )
 
 
 def signed(pattern: str) -> Callable[[float], str]:
