@@ -135,7 +135,7 @@ class AsInThePaper:
             steps = paper_mean(4, task, arm.method)
             if alpha := arm.changes.get("alpha") or (arm.label == "α = 1" and 1.0):
                 steps = paper_mean(7, task, "lihr_rand", alpha)
-            return [run(steps, fitted=steps / 2.3)] * 2
+            return [run(steps, fitted=steps / 2.3, seed=seed) for seed in (0, 1)]
         share = (paper_mean(2, task, arm.method) or paper_mean(5, task, arm.method) or 0) / 100
         gap = {"shortest_distance": 0.29, "triangle_count": 0.43}.get(task, 0)
         return [run(None, test_acc=share, train_acc=share + gap)] * 2
@@ -178,7 +178,7 @@ def test_times_are_compared_on_one_kind_of_cpu_alone(cpu, text):
 
 def test_a_reading_without_the_quadratics_is_offered_where_other_tasks_remain():
     def runs(task, arm, seeds=None):
-        return [run(800 if arm.method == "nso" else None if task == "quad" else 200)] * 2
+        return [run(800 if arm.method == "nso" else None if task == "quad" else 200)]
 
     evidence, name = SimpleNamespace(runs=runs), "the quadratics left out"
     claim = CLAIMS["T9"]

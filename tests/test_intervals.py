@@ -44,7 +44,8 @@ def test_a_saving_has_the_paired_interval_and_not_the_pooled_one():
     found = saved(zip(fast, slow, strict=True), budget=2000)
     paired = stats.ttest_rel(np.log(fast), np.log(slow)).confidence_interval()
     assert (found.high, found.low) == pytest.approx(tuple(1 - np.exp(paired)))
-    assert found.low > 0.4 and stats.ttest_ind(np.log(fast), np.log(slow)).pvalue > 0.4
+    assert found.low > 0.4
+    assert stats.ttest_ind(np.log(fast), np.log(slow)).pvalue > 0.4
 
 
 @given(SHARES, st.floats(0.01, 2))
