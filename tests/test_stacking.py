@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 import lihr_utils as lihr
 from lihr_utils.backends import open_backend
-from lihr_utils.backends.stacking import draws, stack
+from lihr_utils.backends.stacking import draws, helpers, together
 from lihr_utils.backends.stacking.replay import EAGER_CALLS
 from lihr_utils.methods import METHODS
 from lihr_utils.methods.optimizers import OPTIMIZERS
@@ -48,7 +48,7 @@ def assert_members_equal_solo_runs(configs, device):
     assert Plan(configs, None, open_backend("stack", device)).stacks == [configs]
     members = [in_float64(config, device) for config in configs]
     members[-1].run(until=2)  # as if it were resumed
-    ended = list(stack.train_together(members, lambda _: None))
+    ended = sum(together.train_together([members], lambda _: None), [])
     assert sorted(map(id, ended)) == sorted(map(id, members))
     for config, member in zip(configs, members, strict=True):
         alone = in_float64(config, device)
@@ -88,7 +88,7 @@ def test_helper_processes_draw_the_same_and_end_with_their_stack(method, monkeyp
         real(self)
         seen.append(len(set(multiprocessing.active_children()) - earlier))
 
-    monkeypatch.setattr(draws, "count_helpers", lambda _: 2)
+    monkeypatch.setattr(helpers, "count_helpers", lambda _: 2)
     monkeypatch.setattr(draws.Draws, "refill", refill)
     assert_members_equal_solo_runs(unlike_members(method, dropout=0.1), torch.device("cpu"))
     assert set(seen) == {2}
@@ -135,7 +135,7 @@ def test_a_step_reads_nothing_back_and_can_be_replayed(method, monkeypatch):
         graphs.append(GraphOnTheCpu(*arguments))
         return graphs[-1]
 
-    monkeypatch.setattr(stack, "replayable", replayable)
+    monkeypatch.setattr(together, "replayable", replayable)
     assert_members_equal_solo_runs(unlike_members(method), torch.device("cpu"))
     assert graphs[0].calls > EAGER_CALLS + 1
 

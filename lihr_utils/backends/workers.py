@@ -136,7 +136,11 @@ class _Worker:
 def _start(reports: Any, parent: int) -> None:
     global _reports
     _reports = reports
-    # Ctrl-C is the parent's to handle; a parent that was killed outright can handle nothing.
+    follow_parent(parent)
+
+
+def follow_parent(parent: int) -> None:
+    """Ctrl-C is the parent's to handle; a parent that was killed outright can handle nothing."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
 

@@ -10,8 +10,16 @@ from torch import Tensor
 
 from lihr_utils.noise import gaussian_offsets
 
+_MOST_NOISE_AT_ONCE = 20_000_000
+
 Number = float | Tensor
 """A float, or in a stack a tensor with a value for each member."""
+
+
+def noise_pieces(weights: list[Tensor]) -> list[int]:
+    """Say in pieces of which sizes noise is drawn. On a GPU, a small model's takes one launch."""
+    sizes = [weight.numel() for weight in weights]
+    return [sum(sizes)] if weights[0].is_cuda and sum(sizes) <= _MOST_NOISE_AT_ONCE else sizes
 
 
 def in_use(setting: Number) -> bool:
@@ -107,7 +115,11 @@ class SoloStep(Step):
     noise_generator: torch.Generator
 
     def noise(self, sigma: float) -> Iterator[Tensor]:
-        return gaussian_offsets(self.parameters, sigma, self.noise_generator)
+        weights = self.parameters
+        if len(pieces := noise_pieces(weights)) > 1:
+            return gaussian_offsets(weights, sigma, self.noise_generator)
+        flat = weights[0].new_empty(pieces).normal_(0.0, sigma, generator=self.noise_generator)
+        return map(Tensor.view_as, flat.split([weight.numel() for weight in weights]), weights)
 
     def uniform(self) -> float:
         return float(torch.rand((), generator=self.partner_generator))

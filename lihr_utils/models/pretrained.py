@@ -111,7 +111,12 @@ def load_weights(name: str, revision: str, config: Any, dtype: Any) -> Any:
 
     with _explained(name):
         loaded: Any = AutoModelForCausalLM.from_pretrained(
-            name, config=config, dtype=dtype, output_loading_info=True, **_where(name, revision)
+            name,
+            config=config,
+            dtype=dtype,
+            output_loading_info=True,
+            use_kernels=False,  # on a GPU it would fetch and run code that no record names
+            **_where(name, revision),
         )
     model, report = loaded
     if missing := sorted(report["missing_keys"]):

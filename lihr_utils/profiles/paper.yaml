@@ -1,5 +1,6 @@
 # The paper's settings (its Table 3 and Appendix B.1). docs/deviations.md says which are our choice.
 seeds: [0, 1, 2]
+ablation_seeds: [0, 1, 2, 3, 4, 5, 6, 7]
 tasks: [add, mul, quad, sub, div, quad_asym]
 methods: [weight_decay, dropout, sam, frob_sam, nso, data_aug, mixup, grok_transfer, lihr_max, lihr_rand]
 curve_task: quad
@@ -21,7 +22,7 @@ eval_every: 100
 max_steps: 40000
 
 per_task:
-  quad: {max_steps: 150000}
+  quad: {max_steps: 80000}
   quad_asym: {max_steps: 150000}
   text: &large
     model: llama-3.2-1b

@@ -60,19 +60,34 @@ def memory_bytes(device: torch.device) -> int:
 
 
 @contextmanager
-def training_numerics(threads: int, device: torch.device | None = None) -> Iterator[None]:
-    """Shield a run from the caller's global settings, which are no part of its id."""
+def training_numerics(
+    threads: int, device: torch.device | None = None, repeatable: bool = True
+) -> Iterator[None]:
+    """Shield a run from the caller's global settings, which are no part of its id.
+
+    To be `repeatable` bit for bit, a GPU must not add gradients up in whichever order they come.
+    """
     callers_threads, callers_dtype = torch.get_num_threads(), torch.get_default_dtype()
     torch.set_num_threads(threads)
     torch.set_default_dtype(torch.float32)
     try:
-        # Some calls go to the current GPU, whichever one the tensors are on.
         on_gpu = device is not None and device.type == "cuda"
-        with plain_autograd(), torch.cuda.device(device) if on_gpu else nullcontext():
+        with plain_autograd(), _gpu_numerics(device, repeatable) if on_gpu else nullcontext():
             yield
     finally:
         torch.set_num_threads(callers_threads)
         torch.set_default_dtype(callers_dtype)
+
+
+@contextmanager
+def _gpu_numerics(device: torch.device | None, repeatable: bool) -> Iterator[None]:
+    callers_mode = torch.get_deterministic_debug_mode()
+    torch.set_deterministic_debug_mode("error" if repeatable else "default")
+    try:
+        with torch.cuda.device(device):  # some calls go to the current GPU, wherever tensors are
+            yield
+    finally:
+        torch.set_deterministic_debug_mode(callers_mode)
 
 
 def describe_machine(device: torch.device, language_model: bool = False) -> dict[str, Any]:

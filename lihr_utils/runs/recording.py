@@ -22,6 +22,7 @@ from lihr_utils.runs.formats import (
     write_record,
     write_tensors,
 )
+from lihr_utils.runs.interrupts import saving_at_interrupt
 from lihr_utils.runs.jobs import Report
 from lihr_utils.runs.machine import describe_machine, training_numerics
 from lihr_utils.runs.store import Store, budgets, set_aside, sound_record, sound_tensors
@@ -30,6 +31,8 @@ from lihr_utils.runs.trainer import Trainer
 SAVE_EVERY_SECONDS = 10.0
 WEIGHTS_A_SAVE = 1e7
 """A larger model saves less often: one with a billion trainable weights, every 17 minutes."""
+RUNS_A_SAVE = 4
+"""So does a larger stack, since the GPU stands still while each member is saved."""
 REPORT_EVERY_SECONDS = 0.5
 LOCK_WAIT_SECONDS = 0.5
 
@@ -59,8 +62,14 @@ class TrainingJob:
         with lock, training_numerics(self.threads, device):
             if self.lacking():
                 training = StoredTraining(self.store, self.config, device, report)
-                training.trainer.run(training.after_step)
-                training.finish()
+                with saving_at_interrupt(training.save_state) as stop_if_asked:
+
+                    def after_step() -> None:
+                        training.after_step()
+                        stop_if_asked()
+
+                    training.trainer.run(after_step)
+                    training.finish()
         return True
 
 
@@ -79,7 +88,7 @@ class StoredTraining:
         self.earlier_machines: list[dict[str, Any]] = []
         self.started = time.time()
         weights = max(1, stack) * sum(weight.numel() for weight in self.trainer.parameters)
-        self.save_every = SAVE_EVERY_SECONDS * max(1, weights / WEIGHTS_A_SAVE)
+        self.save_every = SAVE_EVERY_SECONDS * max(1, weights / WEIGHTS_A_SAVE, stack / RUNS_A_SAVE)
         self.saved_at = self.reported_at = time.monotonic()
         self._choose_folder()
         self._resume()
@@ -124,7 +133,7 @@ class StoredTraining:
         if (every := self.config.checkpoint_every) and trainer.step % every == 0:
             self._save_checkpoint()
         if now - self.saved_at >= self.save_every:
-            self._save_state()
+            self.save_state()
             self.saved_at = time.monotonic()
         if now - self.reported_at >= REPORT_EVERY_SECONDS:
             self.report(self.config.run_id, trainer.step, trainer.end, trainer.curve[-1])
@@ -134,7 +143,7 @@ class StoredTraining:
         step, weights = self.trainer.step, stored_weights(self.trainer.model)
         write_tensors(self.folder / checkpoint_name(step), weights, {"step": step})
 
-    def _save_state(self) -> None:
+    def save_state(self) -> None:
         tensors, notes = self.trainer.state()
         notes |= {"started": self.started, "machines": [*self.earlier_machines, self.machine]}
         write_tensors(self.folder / STATE, tensors, notes)
@@ -160,7 +169,7 @@ class StoredTraining:
             if keep:
                 self._save_checkpoint()
             if could_go_on:
-                self._save_state()
+                self.save_state()
         finally:
             # The small record may still fit on a disk that refused the weights.
             write_record(self.folder, fields | {"finished": time.time()}, trainer.curve)

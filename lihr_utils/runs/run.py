@@ -179,7 +179,7 @@ class Run:
                 except OSError as error:
                     self._store.warn_once(f"Retrained weights are not stored: {error.strerror}.")
 
-        with training_numerics(machine["threads"]):
+        with training_numerics(machine["threads"], device):
             trainer = Trainer(config, device)
             trainer.run(keep, until=step)
         return stored_weights(trainer.model), notes()

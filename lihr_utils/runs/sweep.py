@@ -8,7 +8,7 @@ from functools import cached_property
 import torch
 
 from lihr_utils.backends import Backend, BackendLike, open_backend
-from lihr_utils.backends.stacking.job import StackJob, stacks
+from lihr_utils.backends.stacking.job import StackJob, can_stack, stacks
 from lihr_utils.checks import whole_number
 from lihr_utils.models.catalogue import is_pretrained
 from lihr_utils.models.pretrained import fetch_weights
@@ -179,10 +179,24 @@ class Plan:
         tail = f"; {len(self.errors)} failed" if self.errors else ""
         screen.line(f"Finished in {duration(time.monotonic() - start)}{tail}.")
 
+    def _side_by_side(self) -> list[list[RunConfig]]:
+        """Where one worker has a GPU to itself, join as many stacks as fit into one job."""
+        on_gpu = self.device is not None and self.device.type == "cuda"
+        if not on_gpu or self.workers > 1 or self.backend.stack == 1:
+            return self.stacks
+        joined: list[list[RunConfig]] = [[]]
+        for stack in (each for each in self.stacks if can_stack(each[0])):
+            both = joined[-1] + stack
+            if len(both) <= self.backend.largest_stack(max(map(memory_needed, both))):
+                joined[-1] = both
+            else:
+                joined.append(stack)
+        return joined + [each for each in self.stacks if not can_stack(each[0])]
+
     def _jobs(self, under_way: set[str]) -> list[Job]:
         """A run that an earlier sweep's job still has is waited for, outside any new stack."""
         jobs: list[Job] = []
-        for stack in self.stacks:
+        for stack in self._side_by_side():
             new = [config for config in stack if config.run_id not in under_way]
             if len(new) > 1:
                 jobs.append(StackJob(self.store, new))

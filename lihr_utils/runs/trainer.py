@@ -3,7 +3,7 @@
 import inspect
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -61,7 +61,7 @@ class Trainer:
         """Train to the end, or to step `until`. `after_step` is also called at step 0."""
         self.begin(after_step)
         while self.step < min(self.end, until):
-            with timed([self]):
+            with timed({self: 1}):
                 self.take_step()
             self.evaluate_if_due()
             after_step()
@@ -73,9 +73,14 @@ class Trainer:
             after_step()
         self.end = last_step(self.curve, self.settings)
 
-    def evaluate_if_due(self) -> None:
-        if self.step % self.settings["eval_every"] == 0 or self.step == self.end:
-            self._evaluate()
+    @property
+    def is_due(self) -> bool:
+        return self.step % self.settings["eval_every"] == 0 or self.step == self.end
+
+    def evaluate_if_due(self, metrics: Row | None = None) -> None:
+        """A stack gives the `metrics`, which it takes of all its members at once."""
+        if self.is_due:
+            self._evaluate(metrics)
             self.end = last_step(self.curve, self.settings)
 
     def take_step(self) -> None:
@@ -125,7 +130,7 @@ class Trainer:
 
     def pretrain(self, max_steps: int) -> None:
         if "embedding_rank" in self.settings:
-            with timed([self]):
+            with timed({self: 1}):
                 self.pretraining = transfer_embedding(
                     transferred_factor(self.model),
                     self.task.train_inputs,
@@ -135,14 +140,17 @@ class Trainer:
                 )
 
     @torch.no_grad()
-    def _evaluate(self) -> None:
-        """Add a row to the curve."""
-        row: Row = {"step": self.step}
-        splits = self.task.splits
-        for name in ("train", "test"):
-            row[f"{name}_loss"], correct = self.score(*splits[name])
+    def _metrics(self) -> Row:
+        row: Row = {}
+        for name, split in self.task.splits.items():
+            row[f"{name}_loss"], correct = self.score(*split)
             row[f"{name}_acc"], self._correct[name] = int(correct.sum()) / len(correct), correct
-        row["weight_norm"] = float(torch.nn.utils.get_total_norm(self.parameters))
+        return row | {"weight_norm": float(torch.nn.utils.get_total_norm(self.parameters))}
+
+    def _evaluate(self, metrics: Row | None = None) -> None:
+        """Add a row to the curve."""
+        self._correct = {}
+        row = {"step": self.step} | (metrics or self._metrics())
         self.curve.append(row | {name: round(value, 3) for name, value in self.cost.items()})
         if diverged(self.curve):
             # The argmax of NaNs is class 0, which would pass for an accuracy.
@@ -212,11 +220,12 @@ def kind_of_pass() -> str:
 
 
 @contextmanager
-def timed(trainers: Sequence[Trainer]) -> Iterator[None]:
-    """Charge a block's time to these runs, in equal shares."""
+def timed(work: Mapping[Trainer, float]) -> Iterator[None]:
+    """Charge a block's time to these runs, in proportion to their work."""
     cpu, wall = time.process_time(), time.perf_counter()
     yield
     cpu, wall = time.process_time() - cpu, time.perf_counter() - wall
-    for trainer in trainers:
-        trainer.cost["cpu_seconds"] += cpu / len(trainers)
-        trainer.cost["wall_seconds"] += wall / len(trainers)
+    total = sum(work.values())
+    for trainer, own in work.items():
+        trainer.cost["cpu_seconds"] += cpu * own / total
+        trainer.cost["wall_seconds"] += wall * own / total

@@ -1,42 +1,35 @@
 """A stack's randomness: drawn by its members as they would alone, into tensors that stay put."""
 
-import signal
-import sys
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, cast
 
-import loky
+import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader
+from torch.nn import functional as F
 
-from lihr_utils.methods.step import SoloStep
-from lihr_utils.randomness import CPU, keyed_default_generator
+from lihr_utils.backends.stacking.helpers import Helpers, drawn
+from lihr_utils.methods.step import noise_pieces
+from lihr_utils.randomness import keyed_default_generator, keyed_generator
 from lihr_utils.runs.trainer import Trainer
-
-MOST_HELPERS = 12
-
-Draw = Callable[[SoloStep], Tensor]
-
-
-@dataclass(frozen=True)
-class _Slot:
-    draw: Draw
-    values: Tensor
-    by_seed: bool
 
 
 class Draws:
     """A rule asks for the same draws at every step. The first time, it gets zeros and they are
     noted. From then on `refill` makes them ahead of the step, which a CUDA graph can then replay.
+
+    Batches and partners come from the host, many steps at once. Noise and dropout masks are drawn
+    on the device, once for all members that are at the same step of the same seed.
     """
 
-    def __init__(self, members: Sequence[Trainer]) -> None:
-        self.members, self.device = members, members[0].device
-        self.slots: list[_Slot] = []
+    def __init__(self, members: Sequence[Trainer], helpers: Helpers) -> None:
+        first = members[0]
+        self.members, self.helpers, self.device = members, helpers, first.device
+        self.dtype, self.dropout = first.parameters[0].dtype, first.settings["dropout"]
+        self.pieces = noise_pieces(first.parameters)
+        self.names: list[str] = []
+        self.slots: list[Tensor] = []
         self.taken = 0
-        self.from_host: Iterator[list[Tensor]] | None = None
+        self.from_host: Iterator[tuple[Tensor, ...]] | None = None
         keys = [(member.seed, member.step) for member in members]
         distinct = list(dict.fromkeys(keys))
         self.leaders = [members[keys.index(key)] for key in distinct]
@@ -45,62 +38,56 @@ class Draws:
     def rewind(self) -> None:
         self.taken = 0
 
-    def take(
-        self, draw: Draw, shape: Sequence[int], dtype: torch.dtype, by_seed: bool = False
-    ) -> Tensor:
-        """Return each member's draw. One `by_seed` is made on the device, once for equal seeds."""
+    def take(self, name: str) -> Tensor:
+        """Return each member's next draw of a kind that `helpers.HOST_DRAWS` names."""
+        return self._slot(name, lambda: self._room_for(name))
+
+    def _room_for(self, name: str) -> Tensor:
+        ((sample,),) = drawn(self.members[0], [name], range(1))
+        dtype = self.dtype if sample.dtype.kind == "f" else torch.int64
+        return torch.zeros(len(self.members), *sample.shape, dtype=dtype, device=self.device)
+
+    def by_seed(self, name: str, shape: Sequence[int]) -> Tensor:
+        """Return each member's next "noise", of deviation 1, or "mask" for dropout."""
+        size = (len(self.leaders), *shape)
+        values = self._slot(name, lambda: torch.zeros(size, dtype=self.dtype, device=self.device))
+        return values.index_select(0, self.leader_rows)
+
+    def _slot(self, name: str, make: Callable[[], Tensor]) -> Tensor:
         if self.taken == len(self.slots):
-            rows = len(self.leaders if by_seed else self.members)
-            zeros = torch.zeros(rows, *shape, dtype=dtype, device=self.device)
-            self.slots.append(_Slot(draw, zeros, by_seed))
-        values = self.slots[self.taken].values
+            self.names.append(name)
+            self.slots.append(make())
         self.taken += 1
-        return values.index_select(0, self.leader_rows) if by_seed else values
+        return self.slots[self.taken - 1]
 
     def refill(self) -> None:
         """Make the draws of the members' next step. Call it once for each step."""
-        on_host = [slot for slot in self.slots if not slot.by_seed]
+        noise: list[Tensor] = []
+        masks: list[Tensor] = []
+        on_host: list[Tensor] = []
+        for name, slot in zip(self.names, self.slots, strict=True):
+            {"noise": noise, "mask": masks}.get(name, on_host).append(slot)
         if self.from_host is None:
-            self.from_host = _drawn_ahead(self.members, on_host)
+            names = [name for name in self.names if name not in ("noise", "mask")]
+            self.from_host = _step_by_step(self.helpers.blocks(self.members, names), self.device)
         for slot, values in zip(on_host, next(self.from_host), strict=True):
-            slot.values.copy_(values, non_blocking=True)
-        on_device = [slot for slot in self.slots if slot.by_seed]
-        for row, member in enumerate(self.leaders if on_device else []):
-            step = member.draw_step(member.step, CPU, self.device)
+            slot.copy_(values)
+        for row, member in enumerate(self.leaders if noise else []):
+            generator = keyed_generator(member.seed, "noise", member.step, self.device)
+            for slot in noise:
+                for piece in slot[row, : sum(self.pieces)].split(self.pieces):
+                    piece.normal_(generator=generator)
+        for row, member in enumerate(self.leaders if masks else []):
             with keyed_default_generator(member.seed, "dropout", member.step, self.device):
-                for slot in on_device:
-                    slot.values[row] = slot.draw(step)
+                for slot in masks:
+                    slot[row] = F.dropout(torch.ones_like(slot[row]), self.dropout)
 
 
-def count_helpers(device: torch.device) -> int:
-    """A core draws a member's partners in about a millisecond, far longer than a GPU's step."""
-    can_fork = sys.platform == "linux"
-    return min(loky.cpu_count() - 1, MOST_HELPERS) if device.type == "cuda" and can_fork else 0
-
-
-def _drawn_ahead(members: Sequence[Trainer], slots: list[_Slot]) -> Iterator[list[Tensor]]:
-    """No draw depends on an earlier one, so other processes can make those of later steps."""
-    device, starts = members[0].device, [member.step for member in members]
-
-    def draw(offset: int) -> list[Tensor]:
-        steps = [m.draw_step(at + offset, CPU, CPU) for m, at in zip(members, starts, strict=True)]
-        return [torch.stack([slot.draw(step) for step in steps]) for slot in slots]
-
-    helpers = count_helpers(device)
-    offsets: Any = range(sys.maxsize)
-    loader: DataLoader[Any] = DataLoader(
-        offsets,
-        batch_size=None,
-        collate_fn=cast(Any, draw),
-        num_workers=helpers,
-        multiprocessing_context="fork" if helpers else None,
-        worker_init_fn=_ignore_slurms_warning,
-        pin_memory=device.type == "cuda",  # a copy from other memory would wait for the device
-        generator=torch.Generator(),  # or it would use up a draw of the caller's
-    )
-    return iter(loader)
-
-
-def _ignore_slurms_warning(_: int) -> None:
-    """A helper inherits submitit's handler, and would requeue the job once more."""
-    signal.signal(signal.SIGUSR2, signal.SIG_IGN)
+def _step_by_step(
+    blocks: Iterator[list[np.ndarray]], device: torch.device
+) -> Iterator[tuple[Tensor, ...]]:
+    for block in blocks:
+        on_host = map(torch.from_numpy, block)
+        if device.type == "cuda":  # a copy from other memory would wait for the device
+            on_host = map(Tensor.pin_memory, on_host)
+        yield from zip(*(each.to(device, non_blocking=True) for each in on_host), strict=True)

@@ -5,25 +5,33 @@ import math
 import time
 import warnings
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 
 import torch
 from filelock import Timeout
 
-from lihr_utils.backends.stacking.stack import OWN_SETTINGS, train_together
+from lihr_utils.backends.stacking.stack import OWN_SETTINGS
+from lihr_utils.backends.stacking.together import train_together
 from lihr_utils.runs.building import architecture
 from lihr_utils.runs.config import RunConfig
+from lihr_utils.runs.interrupts import saving_at_interrupt
 from lihr_utils.runs.jobs import Report, attempt, cause_of, raise_if_fatal
 from lihr_utils.runs.machine import training_numerics
 from lihr_utils.runs.recording import LOCK_WAIT_SECONDS, StoredTraining, TrainingJob
 from lihr_utils.runs.store import Store
-from lihr_utils.runs.trainer import rule_settings
+from lihr_utils.runs.trainer import Trainer, rule_settings
+
+
+def can_stack(config: RunConfig) -> bool:
+    """On inputs of one token some weights get no gradient, which a stack's rows cannot express."""
+    plain = config.model == "transformer" and config.precision == "float32"
+    return plain and config.build_task().length > 1
 
 
 def _kind(config: RunConfig) -> str:
     """Runs of one kind can share a stack. One that cannot be stacked is a kind of its own."""
-    if config.model != "transformer" or config.precision != "float32":
+    if not can_stack(config):
         return config.run_id
     rule = {k: v for k, v in rule_settings(config).items() if k not in OWN_SETTINGS}
     rows = min(config.batch_size, len(config.build_task().train_inputs))
@@ -45,6 +53,8 @@ def stacks(configs: Sequence[RunConfig], most: Callable[[RunConfig], int]) -> li
 
 @dataclass(frozen=True)
 class StackJob:
+    """A stack for each kind of run among `configs`, all trained side by side."""
+
     store: Store
     configs: list[RunConfig]
 
@@ -74,16 +84,36 @@ class StackJob:
         return not self._unfinished()
 
     def _train_those_not_locked(self, device: torch.device, report: Report) -> None:
-        with ExitStack() as locks, training_numerics(1, device):
+        with ExitStack() as locks, training_numerics(1, device, repeatable=False):
             free = []
             for config in self._unfinished():
                 with suppress(Timeout):
                     locks.enter_context(self.store.lock(config).acquire(timeout=0))
                     free += [config] * (self.store.find(config) is None)
-            if not free:
+            if free:
+                self._train(free, device, report)
+            else:
                 time.sleep(LOCK_WAIT_SECONDS)
-            trainings = [StoredTraining(self.store, c, device, report, len(free)) for c in free]
-            by_trainer = {training.trainer: training for training in trainings}
-            for ended in train_together(list(by_trainer), lambda t: by_trainer[t].after_step()):
-                by_trainer[ended].finish()
-                ended.model.cpu()  # its views would keep the whole of an old stack on the GPU
+
+    def _train(self, configs: list[RunConfig], device: torch.device, report: Report) -> None:
+        trainings: dict[Trainer, StoredTraining] = {}
+        kinds: dict[str, list[Trainer]] = {}
+        for config in configs:
+            training = StoredTraining(self.store, config, device, report, len(configs))
+            trainings[training.trainer] = training
+            kinds.setdefault(_kind(config), []).append(training.trainer)
+
+        def save_all() -> None:
+            for training in trainings.values():
+                training.save_state()
+
+        pauses = train_together(list(kinds.values()), lambda member: trainings[member].after_step())
+        with saving_at_interrupt(save_all) as stop_if_asked, closing(pauses):
+            for ended in pauses:
+                for member in ended:
+                    trainings.pop(member).finish()
+                    # Its views would keep the whole of an old stack on the GPU.
+                    member.model.zero_grad()
+                    member.model.cpu()
+                    member.stages.clear()
+                stop_if_asked()

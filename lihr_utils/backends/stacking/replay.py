@@ -1,5 +1,6 @@
 """Repeating one piece of work as a CUDA graph, which spares the host thousands of launches."""
 
+import warnings
 from collections.abc import Callable
 
 import torch
@@ -8,31 +9,37 @@ EAGER_CALLS = 2
 """These create the optimisers' state and cuBLAS's workspace, which a capture must not."""
 
 
-def replayable(work: Callable[[], None], device: torch.device) -> Callable[[], None]:
-    """`work` must read and write the same tensors at each call, and change nothing in Python."""
-    return _Graph(work, device) if device.type == "cuda" else work
+def replayable(work: Callable[[], None], stream: torch.cuda.Stream | None) -> Callable[[], None]:
+    """`work` must read and write the same tensors at each call, and change nothing in Python.
+
+    Call the result under `stream`, which is None on a CPU.
+    """
+    if stream is None:
+        return work
+    calls, repeat = 0, work
+
+    def call() -> None:
+        nonlocal calls, repeat
+        if calls == EAGER_CALLS:
+            repeat = _captured(work, stream)
+        calls += 1
+        repeat()
+
+    return call
 
 
-class _Graph:
-    def __init__(self, work: Callable[[], None], device: torch.device) -> None:
-        self.work, self.device, self.calls = work, device, 0
-        self.stream, self.graph = torch.cuda.Stream(device), torch.cuda.CUDAGraph()
-
-    def __call__(self) -> None:
-        self.calls += 1
-        if self.calls <= EAGER_CALLS:
-            main = torch.cuda.current_stream(self.device)
-            self.stream.wait_stream(main)
-            with torch.cuda.stream(self.stream):
-                self.work()
-            main.wait_stream(self.stream)
-            return
-        if self.calls == EAGER_CALLS + 1:
-            # The thread that pins the next draws calls CUDA too, which must not spoil the capture.
-            capture = torch.cuda.graph(
-                self.graph, stream=self.stream, capture_error_mode="thread_local"
-            )
-            # A capture that fails does not restore the stream by itself.
-            with torch.cuda.stream(self.stream), capture:
-                self.work()  # noted down, and not yet done
-        self.graph.replay()
+def _captured(work: Callable[[], None], stream: torch.cuda.Stream) -> Callable[[], None]:
+    graph, generator = torch.cuda.CUDAGraph(), torch.cuda.default_generators[stream.device.index]
+    # A capture that fails leaves the generator's state marked as being captured.
+    spare_state = generator.clone_state()
+    try:
+        # Nor does it restore the stream. Calls of CUDA from other threads must not spoil it.
+        capture = torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local")
+        with torch.cuda.stream(stream), capture:
+            work()  # noted down, and not yet done
+    except RuntimeError as error:
+        generator.graphsafe_set_state(spare_state)
+        cause = str(error.__context__ or error).splitlines()[0]
+        warnings.warn(f"A stack goes on more slowly, without a CUDA graph: {cause}", stacklevel=2)
+        return work
+    return graph.replay

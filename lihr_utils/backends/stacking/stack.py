@@ -1,22 +1,23 @@
 """One step for many runs: a mapped forward pass, the method's own rule, and one backward pass."""
 
 import copy
-import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
+from torch.nn.utils.rnn import pad_sequence
 
 from lihr_utils.backends.stacking.draws import Draws
-from lihr_utils.backends.stacking.replay import replayable
-from lihr_utils.methods.step import Number, SoloStep, Step
+from lihr_utils.backends.stacking.helpers import Helpers
+from lihr_utils.backends.stacking.weights import StackedWeights
+from lihr_utils.methods.step import Number, Step
 from lihr_utils.models.answers import answer_losses
-from lihr_utils.runs.trainer import Trainer, kind_of_pass, timed
+from lihr_utils.runs.curve import METRICS, Row
+from lihr_utils.runs.trainer import EVALUATION_TOKENS, Trainer, kind_of_pass
 
 OWN_SETTINGS = ("alpha", "sigma")
 """The settings of a gradient rule in which the members may differ."""
@@ -24,26 +25,19 @@ OWN_SETTINGS = ("alpha", "sigma")
 
 @dataclass(frozen=True)
 class StackedStep(Step):
+    """Its one parameter has a row of weights for each member."""
+
     draws: Draws
 
-    def noise(self, sigma: Number) -> Iterator[Tensor]:
-        def draw(step: SoloStep) -> Tensor:
-            return torch.cat([part.flatten() for part in step.noise(1.0)])
-
-        sizes = [math.prod(weight.shape[1:]) for weight in self.parameters]
-        unit = self.draws.take(draw, [sum(sizes)], self.parameters[0].dtype, by_seed=True)
-        parts = (unit * (sigma[:, None] if isinstance(sigma, Tensor) else sigma)).split(sizes, 1)
-        return (part.view(w.shape) for part, w in zip(parts, self.parameters, strict=True))
+    def noise(self, sigma: Number) -> list[Tensor]:
+        unit = self.draws.by_seed("noise", self.parameters[0].shape[1:])
+        return [unit.mul_(sigma[:, None] if isinstance(sigma, Tensor) else sigma)]
 
     def uniform(self) -> Tensor:
-        dtype = self.parameters[0].dtype
-        return self.draws.take(lambda step: torch.tensor(step.uniform(), dtype=dtype), [], dtype)
+        return self.draws.take("uniform")
 
     def shuffled(self) -> tuple[Tensor, Tensor]:
-        rows, length = self.inputs.shape[1:]
-        both = self.draws.take(
-            lambda step: torch.column_stack(step.shuffled()), [rows, length + 1], torch.int64
-        )
+        both = self.draws.take("shuffled")
         return both[..., :-1], both[..., -1]
 
     def mapped(self, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -62,131 +56,88 @@ class _GivenMasks(nn.Module):
 
 
 class Stack:
-    """Each member's weights become views of the stacked ones. So it keeps its own optimiser, and
-    evaluates and saves itself as it would alone.
-    """
+    """`update` and `score` read and write the same tensors at each call, so they can be replayed."""
 
-    def __init__(self, members: Sequence[Trainer]) -> None:
+    def __init__(self, members: Sequence[Trainer], helpers: Helpers) -> None:
         first = members[0]
         self.members, self.device, self.settings = members, first.device, first.settings
+        self.weights, self.draws = StackedWeights(members), Draws(members, helpers)
         self.template = cast(Any, copy.deepcopy(first.model).to("meta"))
         self.dropout = _GivenMasks()
         for block in self.template.blocks:
             block.dropout = self.dropout
-        self.weights = {
-            name: self._joined([member.parameters[index] for member in members])
-            for index, (name, _) in enumerate(first.model.named_parameters())
-        }
-        self.dtype, self.draws = first.parameters[0].dtype, Draws(members)
         own = {name: self._of_each(name) for name in OWN_SETTINGS if name in first.rule.keywords}
         self.rule = partial(first.rule, **own)
-        self.batch_shape = first.next_step().inputs.shape
+        self._lay_out_splits()
         # A rehearsal, which finds what the rule draws and how many passes it makes.
         self.passes: Counter[str] = Counter()
         self._take_gradient(lambda: self.passes.update([kind_of_pass()]))
 
-    @staticmethod
-    def _joined(weights: list[Tensor]) -> Tensor:
-        joined = torch.stack([weight.detach() for weight in weights])
-        for weight, row in zip(weights, joined, strict=True):
-            weight.data = row
-        return joined.detach().requires_grad_()
-
     def _of_each(self, name: str) -> Number:
         values = [member.settings[name] for member in self.members]
-        return torch.tensor(values, dtype=self.dtype, device=self.device) if any(values) else 0.0
+        return self.weights.flat.new_tensor(values) if any(values) else 0.0
 
-    def stepper(self) -> Callable[[int], None]:
-        """Return a function that takes so many steps, and waits for the device only after them.
+    def _lay_out_splits(self) -> None:
+        """Give each member its training examples, then its held-out ones, then filler."""
+        tasks = [member.task for member in self.members]
+        inputs = [torch.cat([task.train_inputs, task.test_inputs]) for task in tasks]
+        labels = [torch.cat([task.train_labels, task.test_labels]) for task in tasks]
+        self.inputs = pad_sequence(inputs, batch_first=True).to(self.device)
+        self.labels = pad_sequence(labels, batch_first=True).to(self.device)
+        sizes = torch.tensor([[len(t.train_labels), len(t.test_labels)] for t in tasks])[..., None]
+        ends, position = sizes.cumsum(dim=1), torch.arange(self.labels.shape[1])
+        self.in_split = ((ends - sizes <= position) & (position < ends)).to(self.device)
+        self.split_sizes = sizes.double().to(self.device)
+        self.scores = torch.zeros(len(tasks), len(METRICS), dtype=torch.float64, device=self.device)
 
-        The stack does not hold it: that cycle would keep a GPU's memory from the next stack.
-        """
-        update = replayable(self._update, self.device)
-
-        def take_steps(count: int) -> None:
-            with timed(self.members):
-                for _ in range(count):
-                    self.draws.refill()
-                    update()
-                    for member in self.members:
-                        member.step += 1
-                        for kind, passes in self.passes.items():
-                            member.cost[kind] += passes
-                if self.device.type == "cuda":
-                    torch.cuda.synchronize(self.device)
-
-        return take_steps
-
-    def _update(self) -> None:
+    def update(self) -> None:
         self._take_gradient(lambda: None)
-        gradients = [
-            w.grad if w.grad is None else w.grad.contiguous() for w in self.weights.values()
-        ]
-        capturing = self.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-        for index, member in enumerate(self.members):
-            for weight, gradient in zip(member.parameters, gradients, strict=True):
-                weight.grad = None if gradient is None else gradient[index]
-            for stage in member.stages.values():
-                # AdamW insists on being told, though its fused kernel is the same either way.
-                stage.param_groups[0]["capturable"] = capturing
-                stage.step()
+        self.weights.step()
 
     def _take_gradient(self, count_pass: Callable[[], None]) -> None:
-        for weight in self.weights.values():
-            weight.grad = None
-        take, shape = partial(self.draws.take, dtype=torch.int64), self.batch_shape
+        self.weights.flat.grad = None
         self.draws.rewind()
+        inputs, labels = self.draws.take("inputs"), self.draws.take("labels")
         step = StackedStep(
-            parameters=list(self.weights.values()),
-            inputs=take(lambda step: step.inputs, shape),
-            labels=take(lambda step: step.labels, shape[:1]),
+            parameters=[self.weights.flat],
+            inputs=inputs,
+            labels=labels,
             forward=self._losses,
-            draw_partners=lambda: take(lambda step: step.draw_partners(), shape),
-            rows_at_once=self.settings.get("micro_batch_size", shape[0]),
+            draw_partners=partial(self.draws.take, "partners"),
+            rows_at_once=self.settings.get("micro_batch_size", labels.shape[1]),
             count_pass=count_pass,
             draws=self.draws,
         )
         self.rule(step)
 
+    def _logits(self, weights: dict[str, Tensor], masks: list[Tensor], inputs: Any) -> Tensor:
+        self.dropout.masks = list(masks)
+        return torch.func.functional_call(self.template, weights, inputs)
+
     def _losses(self, x: Tensor, labels: Tensor, partners: Tensor | None, alpha: Number) -> Tensor:
-        def of_one(weights: Any, masks: list[Tensor], labels: Tensor, inputs: Any) -> Tensor:
-            self.dropout.masks = list(masks)
-            logits = torch.func.functional_call(self.template, weights, inputs)
-            return torch.stack([answer_losses(logits[:, None], y[:, None]) for y in labels])
-
+        shapes = self.template.dropout_shapes(x.shape[1]) if self.settings["dropout"] else []
+        masks = [self.draws.by_seed("mask", shape) for shape in shapes]
         inputs = (x,) if partners is None else (x, partners, alpha)
-        of_all = torch.vmap(of_one, in_dims=(0, 0, 1, 0), out_dims=1)
-        return of_all(self.weights, self._masks(x.shape[1]), labels, inputs)
+        logits = torch.vmap(self._logits)(self.weights.named(), masks, inputs)
+        return torch.stack([_losses_of(logits, each) for each in labels])
 
-    def _masks(self, rows: int) -> list[Tensor]:
-        rate, dtype, device = self.settings["dropout"], self.dtype, self.device
+    @torch.no_grad()
+    def score(self) -> None:
+        """Put each member's metrics into `scores`, as `Trainer` takes them at an evaluation."""
+        weights, rows = self.weights.named(), EVALUATION_TOKENS // self.inputs.shape[2]
+        parts = []
+        for x, y in zip(self.inputs.split(rows, 1), self.labels.split(rows, 1), strict=True):
+            logits = torch.vmap(self._logits)(weights, [], (x,))
+            parts.append(torch.stack([_losses_of(logits, y), logits.argmax(dim=-1) == y], dim=1))
+        # Of shape (members, splits, loss and accuracy, examples).
+        values = torch.where(self.in_split[:, :, None], torch.cat(parts, dim=2)[:, None], 0.0)
+        means = values.sum(dim=3, dtype=torch.float64) / self.split_sizes
+        self.scores[:, :-1] = means.flatten(1)
+        self.scores[:, -1] = torch.linalg.vector_norm(self.weights.flat, dim=1)
 
-        def draw(shape: tuple[int, ...], _: SoloStep) -> Tensor:
-            return F.dropout(torch.ones(shape, dtype=dtype, device=device), rate)
-
-        shapes = self.template.dropout_shapes(rows) if rate else []
-        return [self.draws.take(partial(draw, s), s, self.dtype, by_seed=True) for s in shapes]
-
-
-def train_together(
-    members: Sequence[Trainer], after_steps: Callable[[Trainer], None]
-) -> Iterator[Trainer]:
-    """Yield each member as it ends. The others then go on in a smaller stack."""
-    for member in members:
-        member.begin(partial(after_steps, member))
-    while True:
-        yield from (member for member in members if member.step >= member.end)
-        if not (members := [member for member in members if member.step < member.end]):
-            return
-        take_steps = Stack(members).stepper()
-        while all(member.step < member.end for member in members):
-            take_steps(min(map(_steps_to_pause, members)))
-            for member in members:
-                member.evaluate_if_due()
-                after_steps(member)
-        del take_steps
+    def read_scores(self) -> list[Row]:
+        return [dict(zip(METRICS, row, strict=True)) for row in self.scores.tolist()]
 
 
-def _steps_to_pause(member: Trainer) -> int:
-    periods = filter(None, map(member.settings.get, ("eval_every", "checkpoint_every")))
-    return min(member.end - member.step, *(every - member.step % every for every in periods))
+def _losses_of(logits: Tensor, labels: Tensor) -> Tensor:
+    return answer_losses(logits.flatten(0, 1)[:, None], labels.reshape(-1, 1)).view(labels.shape)
