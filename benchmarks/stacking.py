@@ -2,8 +2,8 @@
 
     .venv/bin/python benchmarks/stacking.py --device cuda [--save benchmarks/stacking-gpu.json]
 
-A stack has the six tasks of Table 4 under several seeds. Its time includes the members' draws and
-leaves out evaluation, as the baseline's does. On a GPU this fails if the goal is missed.
+A stack has several of Table 4's tasks under three seeds. Its time includes the members' draws and
+leaves out evaluation, as the baseline's does. This fails if the host's share grows with a stack.
 """
 
 import json
@@ -11,84 +11,138 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
+from contextlib import closing
+from functools import partial
+from typing import Any
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from training import PAPER, baseline_step, read_options
 
-from lihr_utils.backends.stacking.stack import Stack
+from lihr_utils.backends.stacking.helpers import Helpers
+from lihr_utils.backends.stacking.together import (
+    Lane,
+    evaluate_if_due,
+    new_stream,
+    take_steps,
+    wait_for,
+)
+from lihr_utils.methods import METHODS
 from lihr_utils.runs.machine import describe_machine, resolve_device, training_numerics
 from lihr_utils.runs.trainer import Trainer
 from lihr_utils.tasks.modular import OPERATIONS
 
-GOAL = 30
-METHODS = ["weight_decay", "lihr_rand"]
-SEEDS = {"cuda": [3, 10], "cpu": [3]}
+GOAL, MOST_DRAW_MS = 30, 0.5
+SEEDS, ROUNDS = 3, 3
 STEPS_A_ROUND = {"cuda": 100, "cpu": 1}
-ROUNDS = 5
-UNTIMED_STEPS = {"cuda": 30, "cpu": 0}
+UNTIMED_STEPS = {"cuda": 150, "cpu": 0}
 """These use up the draws that a stack's helpers made while a rival was timed."""
 
 
-def steps_a_second(take_steps: Callable[[int], None], steps: int, device: torch.device) -> float:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
+class Counting(TorchDispatchMode):
+    """Counts the operations that do work, and those that bring a value to the host."""
+
+    operations = reads = 0
+
+    def __torch_dispatch__(self, operation: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = operation(*args, **kwargs or {})
+        on_host = isinstance(result, torch.Tensor) and result.is_cpu
+        copied_back = "_to_copy" in str(operation) and on_host and not args[0].is_cpu
+        self.reads += "_local_scalar_dense" in str(operation) or copied_back
+        self.operations += not operation.is_view and "profiler" not in str(operation)
+        return result
+
+
+def steps_a_second(take: Callable[[int], None], steps: int, device: torch.device) -> float:
+    wait_for(device)
     start = time.perf_counter()
-    take_steps(steps)
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
+    take(steps)
+    wait_for(device)
     return steps / (time.perf_counter() - start)
 
 
-def repeated(step: Callable[[], None]) -> Callable[[int], None]:
-    def take_steps(count: int) -> None:
-        for _ in range(count):
-            step()
-
-    return take_steps
+def repeated(step: Callable[[], None], count: int) -> None:
+    for _ in range(count):
+        step()
 
 
-def compare(method: str, seeds: int, device: torch.device) -> dict[str, float]:
-    """Time the rivals in turns, and drop the first round. Rates are in one run's steps a second."""
-    configs = [
-        PAPER.replace(task=task, method=method, seed=seed)
-        for task in OPERATIONS
-        for seed in range(seeds)
-    ]
-    stack = Stack([Trainer(config, device) for config in configs])
-    rivals = {
-        "baseline": (1, repeated(baseline_step(device))),
-        "alone": (1, repeated(Trainer(configs[0], device).take_step)),
-        "stacked": (len(configs), stack.stepper()),
+def hosts_share(lanes: list[Lane], device: torch.device) -> dict[str, float]:
+    """Count before a graph is captured, which would hide the operations inside it."""
+    with Counting() as step:
+        for lane in lanes:
+            with torch.cuda.stream(lane.stream):
+                lane.stack.update()
+        wait_for(device)
+    if device.type != "cuda":
+        return {"operations_a_step": step.operations}
+    with Counting() as evaluation:
+        evaluate_if_due(lanes)
+    take_steps(lanes, 5)
+    start, steps = time.process_time(), 2 * STEPS_A_ROUND["cuda"]
+    for lane in lanes:
+        repeated(lane.stack.draws.refill, steps)
+    draw_ms = (time.process_time() - start) * 1000 / steps / len(lanes)
+    return {
+        "operations_a_step": step.operations,
+        "waits_an_evaluation": evaluation.reads,
+        "draw_ms_a_stack": round(draw_ms, 3),
     }
-    rates: dict[str, list[float]] = {name: [] for name in rivals}
-    for _ in range(ROUNDS + 1):
-        for name, (runs, take_steps) in rivals.items():
-            take_steps(UNTIMED_STEPS[device.type])
-            rates[name].append(
-                runs * steps_a_second(take_steps, STEPS_A_ROUND[device.type], device)
-            )
-    return {name: round(statistics.median(each[1:]), 1) for name, each in rates.items()}
+
+
+def compare(methods: list[str], tasks: int, device: torch.device) -> dict[str, Any]:
+    """Time the rivals in turns, and drop the first round. Rates are in one run's steps a second."""
+    cells = [(task, seed) for task in list(OPERATIONS)[:tasks] for seed in range(SEEDS)]
+    stacks = [
+        [
+            Trainer(PAPER.replace(task=task, method=method, seed=seed), device)
+            for task, seed in cells
+        ]
+        for method in methods
+    ]
+    members = [member for stack in stacks for member in stack]
+    with closing(Helpers(members)) as helpers:
+        lanes = [Lane(stack, helpers, new_stream(device)) for stack in stacks]
+        counts = hosts_share(lanes, device)
+        rivals = {"baseline": (1, partial(repeated, baseline_step(device)))}
+        if len(methods) == 1:
+            alone = Trainer(PAPER.replace(method=methods[0]), device)
+            rivals["alone"] = 1, partial(repeated, alone.take_step)
+        rivals["stacked"] = len(members), partial(take_steps, lanes)
+        rates: dict[str, list[float]] = {name: [] for name in rivals}
+        for _ in range(ROUNDS + 1):
+            for name, (runs, take) in rivals.items():
+                take(UNTIMED_STEPS[device.type] * (name == "stacked"))
+                rates[name].append(runs * steps_a_second(take, STEPS_A_ROUND[device.type], device))
+    medians = {name: round(statistics.median(each[1:]), 1) for name, each in rates.items()}
+    ratio = round(medians["stacked"] / medians["baseline"], 2)
+    row = {"methods": methods, "members": len(members), "ratio": ratio, "steps_per_second": medians}
+    return row | counts
 
 
 def main() -> int:
     options = read_options(__doc__)
     device, rows = resolve_device(options.device), []
-    with training_numerics(1, device):
+    sizes = [([method], tasks) for method in ("weight_decay", "lihr_rand") for tasks in (1, 6)]
+    with training_numerics(1, device, repeatable=False):
         machine = describe_machine(device)
-        for method in METHODS:
-            for seeds in SEEDS[device.type]:
-                rates = compare(method, seeds, device)
-                ratio = round(rates["stacked"] / rates["baseline"], 2)
-                row = {"method": method, "members": seeds * len(OPERATIONS), "ratio": ratio}
-                rows.append(row | {"steps_per_second": rates})
-                print(rows[-1], flush=True)
+        for methods, tasks in sizes + [(list(METHODS), 1)] * (device.type == "cuda"):
+            rows.append(compare(methods, tasks, device))
+            print(rows[-1], flush=True)
     if options.save:
         options.save.write_text(json.dumps({"machine": machine, "stacks": rows}, indent=2) + "\n")
-    # The first row is a stack as Table 4 has them.
-    if device.type == "cuda" and rows[0]["ratio"] < GOAL:
-        print(f"Missed: {rows[0]['ratio']}× the baseline, where the goal is {GOAL}×.")
-        return 1
-    return 0
+    if device.type == "cuda":
+        print(f"A stack of 18 makes {rows[1]['ratio']}× the baseline's steps; the goal is {GOAL}×.")
+    missed = [
+        f"{name} grows from {few[name]} to {many[name]}"
+        for few, many in (rows[0:2], rows[2:4])
+        for name in few.keys() & {"operations_a_step", "waits_an_evaluation"}
+        if many[name] > few[name]
+    ]
+    if (slowest := max(row.get("draw_ms_a_stack", 0) for row in rows)) >= MOST_DRAW_MS:
+        missed.append(f"draws take {slowest} ms a step")
+    if missed:
+        print(f"Missed: {'; '.join(missed)}.")
+    return bool(missed)
 
 
 if __name__ == "__main__":

@@ -1,20 +1,15 @@
-"""Train the runs on a + b that the project commits at the paper's size, the most telling first.
-
-`./run_all.sh --profile paper` would train these too, among hundreds of others. Ctrl-C is safe.
-Afterwards, `lihr publish --profile paper` promotes them.
+"""Train what is missing of the small transformer's tables at the paper's size, the most telling
+first. Ctrl-C is safe, and the next call resumes. `lihr publish --profile paper` promotes the runs.
 """
 
-from lihr_utils.study.grid import Arm
-from lihr_utils.study.study import Study
+import sys
 
-ARMS = [
-    Arm("weight_decay"),
-    Arm("lihr_rand"),
-    Arm("lihr_rand", partners="random"),
-    Arm("lihr_rand", alpha=0.0),
-    *map(Arm, ["nso", "lihr_max", "data_aug", "grok_transfer", "dropout", "sam", "frob_sam"]),
-]
+from lihr_utils.backends import open_backend
+from lihr_utils.cli.first_minutes import train_queue
+from lihr_utils.profiles import load_profile
+from lihr_utils.profiles.paper_queue import transformer_queue
+from lihr_utils.study.folders import result_folders
 
 if __name__ == "__main__":
-    study = Study("paper", train=True)
-    study.run("by_script", study.grid(["add"], ARMS))
+    queue, store = transformer_queue(load_profile("paper")), result_folders("paper").store()
+    sys.exit("\n".join(train_queue(queue, store, open_backend())) or 0)

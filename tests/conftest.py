@@ -10,9 +10,12 @@ torch.set_num_threads(1)
 # A shell's background job ignores Ctrl-C, as would its children, and some tests press it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("there is no GPU")
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=needs_gpu)])
+@pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
 def device(request):
     return torch.device(request.param)

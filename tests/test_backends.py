@@ -153,7 +153,7 @@ def test_a_single_gpus_worker_may_die_between_jobs(three_gpus, tmp_path, monkeyp
     assert [error for _, error in endings] == [None]
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+@pytest.mark.gpu(real=True)
 def test_real_gpus_give_the_result_of_one_and_hidden_ones_are_not_used(tmp_path, monkeypatch):
     configs = [tiny(method="lihr_rand", seed=seed) for seed in range(4)]
     runs = lihr.sweep(configs, tmp_path, 2 * torch.cuda.device_count(), backend="gpus")

@@ -2,6 +2,8 @@
 
 import multiprocessing
 import sys
+from contextlib import closing
+from itertools import chain
 
 import pytest
 import torch
@@ -13,8 +15,10 @@ import lihr_utils as lihr
 from lihr_utils.backends import open_backend
 from lihr_utils.backends.stacking import draws, helpers, together
 from lihr_utils.backends.stacking.replay import EAGER_CALLS
+from lihr_utils.backends.stacking.stack import Stack
 from lihr_utils.methods import METHODS
 from lihr_utils.methods.optimizers import OPTIMIZERS
+from lihr_utils.randomness import CPU
 from lihr_utils.runs.curve import METRICS, PASSES
 from lihr_utils.runs.store import open_store
 from lihr_utils.runs.sweep import Plan
@@ -44,11 +48,13 @@ def in_float64(config, device):
     return trainer
 
 
-def assert_members_equal_solo_runs(configs, device):
-    assert Plan(configs, None, open_backend("stack", device)).stacks == [configs]
-    members = [in_float64(config, device) for config in configs]
+def assert_members_equal_solo_runs(*kinds, device=CPU):
+    configs = list(chain(*kinds))
+    assert Plan(configs, None, open_backend("stack", device)).stacks == list(kinds)
+    stacks = [[in_float64(config, device) for config in kind] for kind in kinds]
+    members = list(chain(*stacks))
     members[-1].run(until=2)  # as if it were resumed
-    ended = sum(together.train_together([members], lambda _: None), [])
+    ended = list(chain(*together.train_together(stacks, lambda _: None)))
     assert sorted(map(id, ended)) == sorted(map(id, members))
     for config, member in zip(configs, members, strict=True):
         alone = in_float64(config, device)
@@ -62,11 +68,12 @@ def assert_members_equal_solo_runs(configs, device):
         names = ["step", *METRICS[:-1], *PASSES]
         for row, expected in zip(member.curve, alone.curve, strict=True):
             assert [row[n] for n in names] == pytest.approx([expected[n] for n in names], abs=1e-9)
+            assert row["weight_norm"] == pytest.approx(expected["weight_norm"], rel=1e-6)
 
 
 @pytest.mark.parametrize("method", METHODS)
 def test_each_member_equals_its_run_alone(method, device):
-    assert_members_equal_solo_runs(unlike_members(method), device)
+    assert_members_equal_solo_runs(unlike_members(method), device=device)
 
 
 @pytest.mark.parametrize(
@@ -76,7 +83,7 @@ def test_each_member_equals_its_run_alone(method, device):
     ids=str,
 )
 def test_that_holds_under_other_optimisers_and_shapes(shared, device):
-    assert_members_equal_solo_runs(unlike_members("lihr_rand", **shared), device)
+    assert_members_equal_solo_runs(unlike_members("lihr_rand", **shared), device=device)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="helpers are forked")
@@ -90,7 +97,7 @@ def test_helper_processes_draw_the_same_and_end_with_their_stack(method, monkeyp
 
     monkeypatch.setattr(helpers, "count_helpers", lambda _: 2)
     monkeypatch.setattr(draws.Draws, "refill", refill)
-    assert_members_equal_solo_runs(unlike_members(method, dropout=0.1), torch.device("cpu"))
+    assert_members_equal_solo_runs(unlike_members(method, dropout=0.1))
     assert set(seen) == {2}
     assert set(multiprocessing.active_children()) <= earlier
 
@@ -136,23 +143,42 @@ def test_a_step_reads_nothing_back_and_can_be_replayed(method, monkeypatch):
         return graphs[-1]
 
     monkeypatch.setattr(together, "replayable", replayable)
-    assert_members_equal_solo_runs(unlike_members(method), torch.device("cpu"))
+    assert_members_equal_solo_runs(unlike_members(method))
     assert graphs[0].calls > EAGER_CALLS + 1
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+@pytest.mark.gpu
 @pytest.mark.parametrize("method", METHODS)
-def test_cuda_sees_no_synchronisation_between_evaluations(method, monkeypatch):
-    members = [Trainer(config, torch.device("cuda:0")) for config in unlike_members(method)]
-    take_steps = stack.Stack(members).stepper()
-    take_steps(EAGER_CALLS + 1)
-    monkeypatch.setattr(torch.cuda, "synchronize", lambda *_: None)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        take_steps(3)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert members[0].step == EAGER_CALLS + 4
+def test_cuda_sees_no_synchronisation_between_evaluations(method):
+    device = torch.device("cuda:0")
+    members = [Trainer(config, device) for config in unlike_members(method)]
+    with closing(helpers.Helpers(members)) as pool:
+        lane = together.Lane(members, pool, together.new_stream(device))
+        together.take_steps([lane], EAGER_CALLS + 1)
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            for _ in range(8):  # past the end of a block of draws
+                lane.start_step()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert members[0].step == EAGER_CALLS + 9
+
+
+def test_stacks_of_several_methods_train_side_by_side(device):
+    methods = "sam", "lihr_max", "dropout"
+    assert_members_equal_solo_runs(*map(unlike_members, methods), device=device)
+
+
+@pytest.mark.gpu
+def test_a_capture_that_fails_leaves_an_eager_stack_and_a_usable_generator(monkeypatch):
+    def update_and_wait(self, update=Stack.update):
+        self.weights.flat.sum().item()
+        update(self)
+
+    monkeypatch.setattr(Stack, "update", update_and_wait)
+    with pytest.warns(UserWarning, match="without a CUDA graph: .*captur"):
+        assert_members_equal_solo_runs(unlike_members("dropout"), device=torch.device("cuda:0"))
+    assert torch.rand(9, device="cuda:0").std() > 0
 
 
 def stacked(configs, store, device="cpu", backend="stack"):

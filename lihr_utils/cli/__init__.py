@@ -11,7 +11,8 @@ from lihr_utils.cli.sources import NotebookError
 
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="lihr", description="Reproduce the LIHR paper.")
-    choices = parser.add_subparsers(required=True, metavar="{run,train,status,merge,publish}")
+    verbs = "{run,train,status,first-minutes,merge,publish}"
+    choices = parser.add_subparsers(required=True, metavar=verbs)
 
     def add_command(name: str, act: Callable[..., None], purpose: str) -> argparse.ArgumentParser:
         command = choices.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
@@ -31,13 +32,25 @@ def build_parser() -> argparse.ArgumentParser:
     train = add_command("train", commands.train_without_notebooks, purpose)
     _add_profile(train, changes=True)
     _add_training(train, train)
+    _add_time_limit(train, None)
+
+    purpose = "On a new GPU: test it, time it, train the most telling runs, and pack the results."
+    first = add_command("first-minutes", commands.use_first_minutes, purpose)
+    _add_time_limit(first, 9)
+    add = first.add_argument
+    add("--archive", default="lihr-runs.zip", metavar="FILE", help="default: lihr-runs.zip")
+    add("--profile", default="paper", metavar="NAME|FILE", help="default: paper")
+    add("--device", default="auto", help="cpu, cuda or cuda:N (default: a GPU if any)")
+    add("--results", metavar="DIR", help="use DIR in place of results/")
 
     purpose = "Count the runs that are done, running, queued, failed and remaining."
     _add_profile(add_command("status", commands.show_status, purpose), changes=True)
 
     purpose = "Copy finished runs from other stores into one, overwriting nothing."
     merge = add_command("merge", commands.merge_stores, purpose)
-    merge.add_argument("sources", nargs="+", metavar="SOURCE", help="a store, or results/<profile>")
+    merge.add_argument(
+        "sources", nargs="+", metavar="SOURCE", help="a store, results/<profile> or a .zip"
+    )
     target = merge.add_mutually_exclusive_group(required=True)
     target.add_argument("--profile", metavar="NAME|FILE", help="into this profile's store")
     target.add_argument("--into", metavar="STORE", help="into this folder")
@@ -69,6 +82,13 @@ def _add_profile(command: argparse.ArgumentParser, changes: bool) -> None:
         )
 
 
+def _add_time_limit(command: argparse.ArgumentParser, default: float | None) -> None:
+    purpose = f"stop after so long; the next call goes on (default: {default or 'none'})"
+    command.add_argument(
+        "--time-limit", type=float, default=default, metavar="MINUTES", help=purpose
+    )
+
+
 def _add_training(command: argparse.ArgumentParser, choice: argparse._ActionsContainer) -> None:
     choice.add_argument("--fresh", action="store_true", help="train again; delete no record")
     add = command.add_argument
@@ -91,9 +111,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"lihr: {error}", file=sys.stderr)
         return 2 if isinstance(error, ValueError) else 1
     except KeyboardInterrupt:
-        since = getattr(options, "fresh_since", 0)
-        how = f" with `-p fresh_since {since!r}` in place of --fresh" if since else ""
-        message = f"interrupted. Finished runs are kept; to resume, run again{how}."
+        message = f"interrupted. Finished runs are kept; {commands.how_to_resume(options)}."
         print(f"\nlihr: {message}", file=sys.stderr)
         return 128 + signal.SIGINT
     return 0

@@ -11,13 +11,14 @@ from typing import Any
 import loky
 
 from lihr_utils.backends import Slurm, open_backend
-from lihr_utils.checks import is_finite_number, unknown_name
+from lihr_utils.checks import is_finite_number, positive_number, unknown_name
 from lihr_utils.cli.side_by_side import can_run_side_by_side, side_by_side
 from lihr_utils.cli.sources import notebook_sources
 from lihr_utils.profiles import SETTINGS, Profile, load_profile
 from lihr_utils.reading import parse_yaml
 from lihr_utils.runs import merging
-from lihr_utils.runs.machine import checkout
+from lihr_utils.runs.interrupts import OutOfTimeError, time_limit
+from lihr_utils.runs.machine import checkout, resolve_device
 from lihr_utils.runs.preflight import check_runnable
 from lihr_utils.runs.progress import duration
 from lihr_utils.runs.store import open_store
@@ -82,9 +83,41 @@ def train_without_notebooks(options: Namespace) -> None:
     profile, sources, parameters = _checked(options)
     if not options.train:
         raise ValueError("train=False: `lihr status` looks without training.")
-    if errors := train_profile(sources, parameters):
+    try:
+        with time_limit(_seconds(options.time_limit)):
+            errors = train_profile(sources, parameters)
+    except OutOfTimeError:
+        print(f"The time is up. Finished runs are kept; {how_to_resume(options)}.")
+        return
+    if errors:
         raise IncompleteError(f"{len(errors)} failure(s); the rest is stored. {errors[0]}")
     print(f"All is stored in {result_folders(profile.name, options.results).runs}")
+
+
+def _seconds(minutes: float | None) -> float | None:
+    if minutes is None:
+        return None
+    positive_number("--time-limit", minutes)
+    return 60 * minutes
+
+
+def how_to_resume(options: Namespace) -> str:
+    since = getattr(options, "fresh_since", 0)
+    how = f" with `-p fresh_since {since!r}` in place of --fresh" if since else ""
+    return f"to resume, run again{how}"
+
+
+def use_first_minutes(options: Namespace) -> None:
+    from lihr_utils.cli.first_minutes import first_minutes
+
+    profile, archive = load_profile(options.profile), Path(options.archive).expanduser()
+    folders, device = result_folders(profile.name, options.results), resolve_device(options.device)
+    outcomes = first_minutes(profile, folders, device, _seconds(options.time_limit) or 0, archive)
+    for stage, outcome in outcomes.items():
+        print(f"{stage}: {outcome}")
+    print(f"Take {archive} home, and give it to `lihr merge`. Another call goes on from here.")
+    if failed := [stage for stage, outcome in outcomes.items() if outcome.startswith("failed")]:
+        raise IncompleteError(f"These failed: {', '.join(failed)}. The archive has the report.")
 
 
 def show_status(options: Namespace) -> None:
@@ -101,12 +134,12 @@ def merge_stores(options: Namespace) -> None:
         raise ValueError("--results goes with --profile; --into names the store itself.")
     else:
         store = open_store(options.into)
-    folders = [f for name in options.sources for f in merging.run_folders(Path(name).expanduser())]
     counts: Counter[str] = Counter()
-    for folder, outcome in merging.merge(folders, store):
-        counts[kind := outcome.partition(":")[0]] += 1
-        if kind in (merging.DAMAGED, merging.BUSY):
-            print(f"Left out {folder}, which is {outcome}.", file=sys.stderr)
+    with merging.run_folders([Path(name).expanduser() for name in options.sources]) as folders:
+        for folder, outcome in merging.merge(folders, store):
+            counts[kind := outcome.partition(":")[0]] += 1
+            if kind in (merging.DAMAGED, merging.BUSY):
+                print(f"Left out {folder}, which is {outcome}.", file=sys.stderr)
     tally = ", ".join(f"{count} {kind}" for kind, count in counts.items())
     print(f"Runs merged into {store.root}: {tally or 'none'}.")
     if left := counts[merging.DAMAGED] + counts[merging.BUSY]:

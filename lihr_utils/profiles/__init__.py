@@ -31,6 +31,9 @@ RUN_SETTINGS = [name for name in RunConfig.model_fields if name not in _SET_BY_N
 # Every method could take dropout, and Frob-SAM's ρ has another scale than SAM's.
 _ONE_METHOD_ONLY = {"dropout": "dropout", "rho": "sam"}
 
+_SAMS_BUDGET = "sam_max_steps"
+"""In `per_task`, this gives SAM a budget of its own, until `max_steps` is changed."""
+
 _TASK_GROUPS = {"text": list(TEXT_OPERATIONS), "graphs": list(QUESTIONS)}
 _OTHER_RUNS = ["small_llama", "permutations", "permutations_lora", "confirmation"]
 """What else `per_task` can name: the runs whose curvature is measured, and those of 09 and 10."""
@@ -150,6 +153,8 @@ class Profile(Settings):
         """Make a config. A setting goes to the methods, models and tasks that take it."""
         name = task if isinstance(task, str) else task.name
         settings = self._settings_for(name, **changes)
+        if (own := settings.pop(_SAMS_BUDGET, None)) is not None and method == "sam":
+            settings["max_steps"] = own
         takes = [*METHODS[method].defaults, *model_settings(settings["model"])]
         takes += [*task_defaults(task), "split_seed"] if isinstance(task, str) else []
         unused = {*METHOD_SETTINGS, *MODEL_SETTINGS, *TASK_SETTINGS, "split_seed"} - {*takes}
@@ -188,7 +193,7 @@ def load_profile(source: str | Path, overrides: Mapping[str, Any] | None = None)
 
 def _laid_over(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     """Merge settings, those for single tasks too. One changed for all tasks replaces the base's."""
-    replaced = {*changes, *(_CHOICE_OF_MODEL if "model" in changes else ())}
+    replaced = {*changes, *_outdated_by(changes)}
     per_task = {
         task: _without(settings, replaced - _CHOICE_OF_MODEL if task in _OTHER_RUNS else replaced)
         for task, settings in _per_task(base).items()
@@ -199,8 +204,13 @@ def _laid_over(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
 
 
 def _changed(settings: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    return _without(settings, _outdated_by(changes)) | changes
+
+
+def _outdated_by(changes: dict[str, Any]) -> set[str]:
     """Another model takes over neither the earlier one's revision nor its adapters."""
-    return _without(settings, _CHOICE_OF_MODEL if "model" in changes else ()) | changes
+    tied = {"model": _CHOICE_OF_MODEL, "max_steps": {_SAMS_BUDGET}}
+    return {name for changed in changes.keys() & tied.keys() for name in tied[changed]}
 
 
 def _without(settings: dict[str, Any], names: Container[str]) -> dict[str, Any]:
@@ -211,7 +221,7 @@ def _per_task(values: dict[str, Any]) -> dict[str, dict[str, Any]]:
     given = values.get("per_task", {})
     if not isinstance(given, dict) or not all(isinstance(each, dict) for each in given.values()):
         raise ValueError(f"per_task={given!r}: must be a mapping of tasks to settings.")
-    for name in {name for each in given.values() for name in each} - set(RUN_SETTINGS):
+    for name in {name for each in given.values() for name in each} - {*RUN_SETTINGS, _SAMS_BUDGET}:
         raise unknown_name("setting in per_task", name, RUN_SETTINGS)
     known = [*TASKS, *_TASK_GROUPS, *_OTHER_RUNS]
     given = {known_name("task", task, known): each for task, each in given.items()}

@@ -22,7 +22,7 @@ eval_every: 100
 max_steps: 40000
 
 per_task:
-  quad: {max_steps: 80000}
+  quad: {max_steps: 80000, sam_max_steps: 120000}  # SAM takes 88,000 in the paper
   quad_asym: {max_steps: 150000}
   text: &large
     model: llama-3.2-1b

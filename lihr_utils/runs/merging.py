@@ -1,8 +1,12 @@
 """Bringing finished runs from another store into this one. No file is ever overwritten."""
 
 import shutil
+import tempfile
 import uuid
+import zipfile
+import zlib
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -30,11 +34,24 @@ NEW, REPLICATE, KNOWN = "new", "replicates", "there already"
 UNFINISHED, DAMAGED, BUSY = "unfinished", "damaged", "being trained here"
 
 
-def run_folders(source: Path) -> list[Path]:
-    """Find the runs of a store, or of both stores in a profile's folder of results."""
-    if not source.is_dir():
-        raise ValueError(f"source={str(source)!r}: there is no such folder.")
-    stores = source, source / "local" / "runs", source / "runs"
+@contextmanager
+def run_folders(sources: list[Path]) -> Iterator[list[Path]]:
+    """Find the runs of stores, of profiles' folders of results, and of archives of either."""
+    with tempfile.TemporaryDirectory() as scratch:
+        yield [f for i, s in enumerate(sources) for f in _runs_in(s, Path(scratch, str(i), s.name))]
+
+
+def _runs_in(source: Path, scratch: Path) -> list[Path]:
+    if not source.exists():
+        raise ValueError(f"source={str(source)!r}: there is no such folder or archive.")
+    top = source if source.is_dir() else scratch
+    if top == scratch:
+        try:
+            with zipfile.ZipFile(source) as archive:
+                archive.extractall(scratch)
+        except (zipfile.BadZipFile, zlib.error) as error:
+            raise ValueError(f"source={str(source)!r}: it is no whole .zip ({error}).") from None
+    stores = top, top / "local" / "runs", top / "runs"
     found = [f for store in stores for f in sorted(store.glob("*/*/")) if budget_of(f)]
     if not found:
         raise ValueError(

@@ -56,7 +56,7 @@ class _GivenMasks(nn.Module):
 
 
 class Stack:
-    """`update` and `score` read and write the same tensors at each call, so they can be replayed."""
+    """`update` and `score` read and write the same tensors at each call, as a replay needs."""
 
     def __init__(self, members: Sequence[Trainer], helpers: Helpers) -> None:
         first = members[0]

@@ -35,7 +35,9 @@ class StackedWeights:
         for member, row in self.adamw_rows.items():
             key = member.settings["lr"], member.settings["weight_decay"]
             groups.setdefault(key, []).append(row)
-        settings = [{"params": rows, "lr": k[0], "weight_decay": k[1]} for k, rows in groups.items()]
+        settings = [
+            {"params": rows, "lr": k[0], "weight_decay": k[1]} for k, rows in groups.items()
+        ]
         adamw = torch.optim.AdamW(settings, betas=ADAM_BETAS, fused=True)
         states = [_adamw_states(member) for member in self.adamw_rows]
         joined = {
@@ -60,7 +62,9 @@ class StackedWeights:
             if member in self.adamw_rows:
                 self.adamw_rows[member].grad = gradient
             else:
-                for weight, part in zip(member.parameters, gradient.split(self.sizes), strict=False):
+                for weight, part in zip(
+                    member.parameters, gradient.split(self.sizes), strict=False
+                ):
                     weight.grad = part.view_as(weight)
         capturing = self.flat.is_cuda and torch.cuda.is_current_stream_capturing()
         for stage in self.stages:
