@@ -70,7 +70,7 @@ def checks(device: torch.device, figures: Path) -> dict[str, list[str]]:
         return {}
     workers = min(8, os.cpu_count() or 1)
     return {
-        "tests": ["-m", "pytest", "-q", "-m", "gpu", f"--numprocesses={workers}", "--tb=short"],
+        "tests": ["-m", "pytest", "tests", "-qm", "gpu", f"-n{workers}", "--tb=short"],
         "benchmark": ["benchmarks/stacking.py", f"--device={device}", f"--save={figures}"],
     }
 
