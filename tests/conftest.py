@@ -11,13 +11,14 @@ torch.set_num_threads(1)
 # A shell's background job ignores Ctrl-C, as would its children, and some tests press it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
-_ON_A_DEVICE = re.compile(r"mark\.gpu|def \w+\([^)]*\bdevice\b")
+_ON_A_DEVICE = re.compile(r"mark\.gpu|def test_\w+\([^)]*\bdevice\b")
 
 
 def pytest_ignore_collect(collection_path, config):
-    """Under `-m gpu`, leave out the other files, whose imports a rented machine may lack."""
+    """Under `-m gpu`, collect only CUDA tests that need no Jupyter: a rented machine may lack it."""
     if config.option.markexpr == "gpu" and collection_path.suffix == ".py":
-        return not _ON_A_DEVICE.search(collection_path.read_text(encoding="utf-8")) or None
+        text = collection_path.read_text(encoding="utf-8")
+        return "import jupytext" in text or not _ON_A_DEVICE.search(text) or None
 
 
 def pytest_runtest_setup(item):
