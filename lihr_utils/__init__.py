@@ -2,6 +2,7 @@
 Reasoning". Only the names in `__all__`, and the `lihr` command, are public.
 """
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from lihr_utils.curvature.compression import compression_bound
@@ -14,6 +15,7 @@ from lihr_utils.curvature.traces import hutchinson, hutchpp, trace
 from lihr_utils.noise import weight_noise
 from lihr_utils.runs.config import RunConfig
 from lihr_utils.runs.run import Run, load_runs
+from lihr_utils.runs.subject import Subject
 from lihr_utils.runs.sweep import sweep, train
 from lihr_utils.standalone.loop import LIHR
 from lihr_utils.tasks.audit import check_invariance, leakage
@@ -22,29 +24,55 @@ from lihr_utils.tasks.task import Task
 
 if TYPE_CHECKING:
     from lihr_utils.standalone.hf_trainer import LIHRTrainer
+    from lihr_utils.study import experiments
+    from lihr_utils.study.accuracies import accuracies, answers
+    from lihr_utils.study.arms import Arm
+    from lihr_utils.study.comparing import compare
+    from lihr_utils.study.correlation import kendall
+    from lihr_utils.study.frames import curves, to_frame
+    from lihr_utils.study.paper import paper_table
+    from lihr_utils.study.plots import plot_curves, plot_steps
+    from lihr_utils.study.schematic import plot_schematic
+    from lihr_utils.study.study import Study
+    from lihr_utils.study.summary import summarize
 
 __all__ = [
     "LIHR",
+    "Arm",
     "Hessian",
     "LIHRTrainer",
     "Run",
     "RunConfig",
+    "Study",
+    "Subject",
     "Task",
+    "accuracies",
+    "answers",
     "average_sharpness",
     "check_invariance",
+    "compare",
     "compression_bound",
     "coreset",
+    "curves",
+    "experiments",
     "hutchinson",
     "hutchpp",
     "invariant_trace",
+    "kendall",
     "leakage",
     "load_runs",
     "modular_task",
     "normalize_logits",
+    "paper_table",
     "perturbed_loss",
+    "plot_curves",
+    "plot_schematic",
+    "plot_steps",
     "positive_form",
     "slq",
+    "summarize",
     "sweep",
+    "to_frame",
     "top_eigenvalues",
     "trace",
     "train",
@@ -52,10 +80,32 @@ __all__ = [
     "worst_sharpness",
 ]
 
+# transformers, pandas and matplotlib take seconds to load, and a worker needs none of them.
+_LAZY = {
+    "LIHRTrainer": "standalone.hf_trainer",
+    "Arm": "study.arms",
+    "Study": "study.study",
+    "accuracies": "study.accuracies",
+    "answers": "study.accuracies",
+    "compare": "study.comparing",
+    "curves": "study.frames",
+    "kendall": "study.correlation",
+    "paper_table": "study.paper",
+    "plot_curves": "study.plots",
+    "plot_schematic": "study.schematic",
+    "plot_steps": "study.plots",
+    "summarize": "study.summary",
+    "to_frame": "study.frames",
+}
+
 
 def __getattr__(name: str) -> Any:
-    if name != "LIHRTrainer":
+    if name == "experiments":
+        return import_module("lihr_utils.study.experiments")
+    if name not in _LAZY:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from lihr_utils.standalone.hf_trainer import LIHRTrainer  # transformers takes seconds to load
+    return getattr(import_module(f"lihr_utils.{_LAZY[name]}"), name)
 
-    return LIHRTrainer
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 import time
@@ -11,6 +12,8 @@ import pytest
 import torch
 
 import lihr_utils as lihr
+from lihr_utils.runs.curve import COLUMNS, outcome
+from lihr_utils.runs.formats import Record
 from lihr_utils.tasks.graphs import QUESTIONS
 
 PROJECT = Path(__file__).resolve().parents[1]
@@ -33,6 +36,22 @@ def train(config, store=None, device="cpu"):
 
 def sweep(configs, store=None, workers=1):
     return lihr.sweep(configs, store, workers, device="cpu", progress=False)
+
+
+def made_up(fate, **changes):
+    """A run with a budget of 5,000 that groks at step `fate`, or ends as `fate` says."""
+    config = tiny(max_steps=5000, **changes)
+    if fate == "not run":
+        return lihr.Run(config, None, None)
+    start = dict.fromkeys(COLUMNS, 0) | {"train_loss": 2.0, "test_loss": 3.0}
+    end = start | {"step": 5000, "train_acc": 1.0, "test_acc": 0.5, "gradient_passes": 7}
+    if fate == "diverged":
+        end |= {"step": 300, "train_loss": float("nan")}
+    elif fate != "censored":
+        end |= {"step": fate, "test_acc": 0.995}
+    fields = {"id": config.run_id, "outcome": outcome([start, end])}
+    fields |= {"machine": {"hardware": "an abacus"}, "earlier_machines": []}
+    return lihr.Run(config, None, Record(Path(), fields, [start, end]))
 
 
 def assert_same_weights(one, other):
@@ -112,3 +131,27 @@ def weights_model(**values):
 def approx(expected, **tolerances):
     """pytest.approx, which cannot take a 0-dimensional tensor by itself."""
     return pytest.approx(expected.tolist() if torch.is_tensor(expected) else expected, **tolerances)
+
+
+def published(name, profile="small"):
+    """The numbers of a committed table."""
+    return pd.read_csv(PROJECT / "results" / profile / "tables" / f"{name}.csv")
+
+
+def says(page, *phrases):
+    """Assert that a page's prose holds each phrase. A page is a path, or a notebook's number."""
+    if page.isdecimal():
+        (source,) = (PROJECT / "notebooks").glob(f"{page}_*.py")
+        cells = source.read_text(encoding="utf-8").split("# %%")
+        prose = "".join(cell for cell in cells if cell.startswith(" [markdown]"))
+        text = re.sub(r"(?m)^#", "", prose)
+    else:
+        text = (PROJECT / page).read_text(encoding="utf-8")
+
+    def plain(text):
+        return " ".join(text.replace("*", "").replace("−", "-").split())
+
+    for phrase in phrases:
+        # "6,700" must not pass for "16,700", nor "4" for "4.8".
+        whole = rf"(?<!\d)(?<!\d[.,]){re.escape(plain(phrase))}(?![.,]?\d)"
+        assert re.search(whole, plain(text)), f"{page} does not say {phrase!r}"

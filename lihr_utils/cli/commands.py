@@ -148,7 +148,6 @@ def merge_stores(options: Namespace) -> None:
 
 def publish_results(options: Namespace) -> None:
     from lihr_utils.cli import publish
-    from lihr_utils.study.study import Study
 
     if (project := checkout()) is None:
         raise ValueError("publish writes into a checkout of the project, and this is not one.")
@@ -161,7 +160,7 @@ def publish_results(options: Namespace) -> None:
     _execute_all(sources, folders, parameters)
     ids, missing = publish.listed_runs(folders, sources)
     # `quick` takes minutes, so a gap in it is an oversight.
-    if not ids or (missing and not folders.tracked):
+    if missing and not (ids and folders.tracked):
         raise ValueError(
             f"Profile {profile} lacks {len(missing)} run(s). Try `lihr run --profile {profile}`."
         )
@@ -171,11 +170,9 @@ def publish_results(options: Namespace) -> None:
         print(f"Published {publish.publish_runs(folders, ids)} new run(s).")
         print(f"Published {publish.publish_measurements(folders, sources)} new measurement(s).")
         print(f"Published {publish.publish_tables(folders, since)} table file(s).")
-    if profile == "paper":
-        study = Study(profile, train=False, results=options.results)
-        publish.publish_remaining(study, notebook_sources())
-    print(f"Published {publish.publish_figures(folders, project, since)} README figure(s).")
     own = [source for source in sources if publish.own_profile(source) == profile]
+    if own:
+        print(f"Published {publish.publish_figures(folders, project, since)} figure file(s).")
     for source in own:
         publish.publish_notebook(folders.notebooks / f"{source.stem}.ipynb", source)
     print(f"Published {len(own)} notebook(s) whose parameters cell names {profile}.")

@@ -22,6 +22,7 @@ from lihr_utils.cli.sources import NotebookError
 from lihr_utils.environment import changed_environment
 from lihr_utils.files import write_atomically
 from lihr_utils.runs.screen import RELAY_COLUMNS, RELAY_FILE, terminal_columns
+from lihr_utils.study.folders import NOTEBOOK_NUMBER
 
 KERNEL = "lihr-project-interpreter"
 LONGEST_SOCKET_PATH = 100
@@ -40,7 +41,8 @@ def execute(source: Path, folder: Path, parameters: Mapping[str, Any]) -> Path:
         nbformat.write(notebook, given)
         cause = None
         try:
-            with _this_interpreter_as_kernel(Path(name)):
+            number = changed_environment({NOTEBOOK_NUMBER: source.stem[:2]})
+            with _this_interpreter_as_kernel(Path(name)), number:
                 papermill.execute_notebook(
                     given,
                     executed,

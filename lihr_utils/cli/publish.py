@@ -9,25 +9,24 @@ import jupytext
 import nbformat
 
 from lihr_utils.files import write_atomically
-from lihr_utils.report import remaining
 from lihr_utils.runs.formats import HISTORY, RECORD, is_sound_measurement
 from lihr_utils.runs.store import Store, set_aside
 from lihr_utils.study.folders import Folders
-from lihr_utils.study.study import MEASUREMENT_LIST_PREFIX, REMAINING, RUN_LIST_PREFIX, Study
+from lihr_utils.study.origins import NOTHING_RUN
 
 
 def listed_runs(folders: Folders, sources: list[Path]) -> tuple[set[str], set[str]]:
     """Return the ids of the runs that these notebooks drew from, and of those that they lacked."""
     stored: set[str] = set()
     missing: set[str] = set()
-    for row in _listed(folders.tables, RUN_LIST_PREFIX, sources):
-        (missing if row["status"] == "not run" else stored).add(row["run"])
+    for row in _listed(folders.tables, "runs", sources):
+        (missing if row["status"] == "not run" else stored).add(row["id"])
     return stored, missing
 
 
-def _listed(tables: Path, prefix: str, sources: list[Path]) -> Iterator[dict[str, str]]:
+def _listed(tables: Path, kind: str, sources: list[Path]) -> Iterator[dict[str, str]]:
     for source in sources:
-        for path in tables.glob(f"{prefix}{source.stem[:2]}*.csv"):
+        if (path := tables / f"{kind}_{source.stem[:2]}.csv").exists():
             with path.open(encoding="utf-8") as file:
                 yield from csv.DictReader(file)
 
@@ -60,7 +59,7 @@ def publish_measurements(folders: Folders, sources: list[Path]) -> int:
     """Copy the measurements that these notebooks drew from."""
     assert folders.committed_runs is not None
     count = 0
-    for row in _listed(folders.tables, MEASUREMENT_LIST_PREFIX, sources):
+    for row in _listed(folders.tables, "measurements", sources):
         local, target = folders.runs / row["file"], folders.committed_runs / row["file"]
         if is_sound_measurement(local) and not is_sound_measurement(target):
             write_atomically(target, local.read_bytes())
@@ -71,26 +70,23 @@ def publish_measurements(folders: Folders, sources: list[Path]) -> int:
 def publish_tables(folders: Folders, since: float) -> int:
     """Copy the tables drawn since a POSIX time; older ones may come from exploring."""
     assert folders.tracked is not None
-    return _copy_new(sorted(folders.tables.glob("*.*")), folders.tracked / "tables", since)
+    paths = [path for path in sorted(folders.tables.glob("*.*")) if _has_results(path)]
+    return _copy_new(paths, folders.tracked / "tables", since)
 
 
-def publish_remaining(study: Study, sources: list[Path]) -> None:
-    """Price what the published lists of runs lack."""
-    folders = study.folders
-    assert folders.tracked is not None
-    published = folders.tracked / "tables"
-    lists = {s.stem[:2]: list(_listed(published, RUN_LIST_PREFIX, [s])) for s in sources}
-    study.table(
-        REMAINING, remaining.remaining_table(study, lists), remaining.CAPTION, "an estimate"
-    )
-    _copy_new(sorted(folders.tables.glob(f"{REMAINING}.*")), published, since=0)
+def _has_results(table: Path) -> bool:
+    """A table of nothing but "not run" is not worth a file."""
+    shown = table.with_suffix(".md")
+    caption = shown.read_text(encoding="utf-8").partition("\n")[0] if shown.exists() else ""
+    return not 0 < caption.count("Profile ") <= caption.count(NOTHING_RUN)
 
 
 def publish_figures(folders: Folders, project: Path, since: float) -> int:
-    """Copy the pictures that the README shows."""
+    """Copy the paper's figures, and the pictures that the README shows."""
     readme = (project / "README.md").read_text(encoding="utf-8")
-    names = sorted(set(re.findall(r"\]\(figures/([\w.-]+)\)", readme)))
-    return _copy_new([folders.figures / name for name in names], project / "figures", since)
+    shown = {folders.figures / name for name in re.findall(r"\]\(figures/([\w.-]+)\)", readme)}
+    paths = sorted({*shown, *folders.figures.glob("figure_*")})
+    return _copy_new(paths, project / "figures", since)
 
 
 def _copy_new(paths: list[Path], folder: Path, since: float) -> int:

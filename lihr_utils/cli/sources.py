@@ -1,5 +1,6 @@
 """The notebooks' sources: finding them, and reading their cells without Jupyter."""
 
+import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -28,10 +29,10 @@ def notebook_sources(only: str | None = None) -> list[Path]:
     return sorted(chosen)
 
 
-def tagged_cells(source: Path, tag: str) -> Iterator[str]:
-    """Yield the code of each such cell, after blank lines that keep its line numbers."""
+def code_cells(source: Path) -> Iterator[tuple[list[str], str]]:
+    """Yield each cell's tags, and its code after blank lines that keep its line numbers."""
     line = 0
     for cell in re.split(r"^(?=# %%)", source.read_text(encoding="utf-8"), flags=re.M):
-        if re.match(rf'# %% .*tags=\[.*"{tag}"', cell):
-            yield "\n" * line + cell
+        tags = re.match(r"# %% .*tags=(\[.*?\])", cell)
+        yield json.loads(tags[1]) if tags else [], "\n" * line + cell
         line += cell.count("\n")

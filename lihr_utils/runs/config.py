@@ -5,7 +5,7 @@ import json
 import re
 import warnings
 from collections.abc import Iterable
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
@@ -28,6 +28,9 @@ from lihr_utils.tasks.partners import PARTNER_RULES
 from lihr_utils.tasks.task import Task
 from lihr_utils.tasks.text import GROUPS
 from lihr_utils.tasks.validation import validation_size, validation_task
+
+if TYPE_CHECKING:
+    from lihr_utils.models.answers import Model
 
 NUMERICS_VERSION = 1
 """Raise this when a change moves what any config trains to; the golden runs tell you when."""
@@ -265,6 +268,12 @@ class RunConfig(Settings):
             seed = self.seed if self.split_seed is None else self.split_seed
             task = named_task(task, seed, **self._task_settings)
         return task if fraction is None else validation_task(task, fraction)
+
+    def build_model(self) -> "Model":
+        """Return the untrained model. GrokTransfer's still lacks its transferred embedding."""
+        from lihr_utils.runs.building import initial_model  # which imports this module
+
+        return initial_model(self)
 
 
 def uses_group(settings: dict[str, Any]) -> bool:

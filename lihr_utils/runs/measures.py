@@ -184,3 +184,33 @@ def ood_sharpness(
     problem = model, cross_entropy(normalised=True), subject.batches(m, examples)
     values |= _with_error("average_normalised", average_sharpness(*problem, rho_average, probes))
     return values | {"worst_inf_normalised": worst_sharpness(*problem, rho_inf, "inf")}
+
+
+def _and_errors(*names: str) -> list[str]:
+    return [name + suffix for name in names for suffix in ("", "_stderr")]
+
+
+_READINGS = ["mean_w", "each_w", "mean_moved", "each_moved"]
+_OF_A_SPECTRUM = ["batches", "seconds", "nodes", "weights", *_and_errors("trace")]
+_OF_ANY_MODEL = ["train_loss", "error", *_and_errors("trace", "average_normalised")]
+
+BUILT_IN: dict[Measure, list[str]] = {
+    along_direction: _and_errors("trace", "loss"),
+    bounds: [
+        *["clip", "n", "gap", *_and_errors("group_gap", *_READINGS), "compression", "bits"],
+        *(f"{reading}_drift" for reading in _READINGS),
+    ],
+    spectra: [f"{part}_{name}" for part in ("all", "coreset") for name in _OF_A_SPECTRUM],
+    sharpness: [
+        *_OF_ANY_MODEL,
+        *_and_errors("trace_train", "loss_train", "trace_orbit", "loss_orbit", "average"),
+        *["top", "top_residual", "worst_inf", "worst_2"],
+        *["worst_inf_normalised", "worst_2_normalised"],
+    ],
+    ood_sharpness: [
+        *_OF_ANY_MODEL,
+        *_and_errors("trace_literal", "trace_lifted"),
+        "worst_inf_normalised",
+    ],
+}
+"""The names of each measure's values, so that a frame has them even where nothing is measured."""

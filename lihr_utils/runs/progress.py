@@ -2,12 +2,15 @@
 
 import statistics
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from lihr_utils.runs.config import RunConfig
 from lihr_utils.runs.curve import Row
 from lihr_utils.runs.run import Run
 from lihr_utils.runs.screen import Screen
+
+OnEval = Callable[[RunConfig, Row], object]
 
 
 def duration(seconds: float) -> str:
@@ -45,7 +48,14 @@ class _Job:
 class Progress:
     """Runs that have not grokked are expected to use the share of their budget that others did."""
 
-    def __init__(self, screen: Screen, jobs: list[tuple[RunConfig, float]], workers: int) -> None:
+    def __init__(
+        self,
+        screen: Screen,
+        jobs: list[tuple[RunConfig, float]],
+        workers: int,
+        on_eval: OnEval | None = None,
+    ) -> None:
+        self.on_eval = on_eval
         self.screen, self.workers, self.started = screen, workers, time.monotonic()
         self.jobs = {c.run_id: _Job(c, seconds, c.max_steps) for c, seconds in jobs}
         self.budget_shares: list[float] = []
@@ -58,13 +68,21 @@ class Progress:
         # A first report may come from a resumed run, whose earlier steps took none of this time.
         if job.latest is not None:
             self.timed_seconds += (step - job.step) * job.step_seconds
-        job.step, job.end, job.latest = step, end, latest
+        job.step, job.end = step, end
+        self._evaluated(job, latest)
         self._draw()
+
+    def _evaluated(self, job: _Job, row: Row) -> None:
+        is_new = job.latest is None or row["step"] != job.latest["step"]
+        job.latest = row
+        if self.on_eval and is_new:
+            self.on_eval(job.config, dict(row))
 
     def finish(self, config: RunConfig, run: Run) -> None:
         job = self.jobs[config.run_id]
         job.finished = True
         if run.record:
+            self._evaluated(job, run._curve[-1])
             self.budget_shares.append(run.record["outcome"]["steps"] / config.max_steps)
         count = sum(job.finished for job in self.jobs.values())
         self.screen.line(f"[{count}/{len(self.jobs)}] {describe(config)}: {run.summary()}")

@@ -26,6 +26,8 @@ Batch = tuple[Tensor, ...]
 
 @dataclass(frozen=True)
 class Subject:
+    """What `Study.measure` hands to a measure: a run's `model`, its `config` and the `device`."""
+
     model: Model
     config: RunConfig
     device: torch.device

@@ -13,11 +13,12 @@ from lihr_utils.checks import whole_number
 from lihr_utils.models.catalogue import is_pretrained
 from lihr_utils.models.pretrained import fetch_weights
 from lihr_utils.runs.config import RunConfig
+from lihr_utils.runs.formats import STATE
 from lihr_utils.runs.jobs import Job
 from lihr_utils.runs.machine import resolve_device
 from lihr_utils.runs.notes import failures
 from lihr_utils.runs.preflight import check_runnable, seconds_per_step
-from lihr_utils.runs.progress import Progress, duration
+from lihr_utils.runs.progress import OnEval, Progress, duration
 from lihr_utils.runs.recording import TrainingJob
 from lihr_utils.runs.run import Run
 from lihr_utils.runs.screen import Screen, in_notebook, open_screen
@@ -64,6 +65,7 @@ def sweep(
     device: Device = "auto",
     backend: BackendLike = "local",
     progress: bool = True,
+    on_eval: OnEval | None = None,
 ) -> list[Run]:
     """Train what the store lacks, and return a run for each config, in the order given.
 
@@ -72,6 +74,9 @@ def sweep(
 
     `backend` is "local", "stack" (many runs as one, for a GPU), "gpus" (a worker on each) or
     "slurm"; or a mapping with such a `name` and its settings; or a YAML file of that mapping.
+
+    `on_eval(config, row)` is called in this process with a run's newest row of `history`, at most
+    twice a second, and with its last one. A cluster reports only the last.
     """
     opened = open_backend(backend, device, workers)
     if opened.device is None and store is None:
@@ -79,7 +84,7 @@ def sweep(
     plan = Plan(configs, store, opened)
     with open_screen(progress) as screen:
         screen.line(plan.summary())
-        plan.train(screen)
+        plan.train(screen, on_eval)
     return plan.runs()
 
 
@@ -143,6 +148,8 @@ class Plan:
             return text
         if self.obstacle:
             return f"{text} They could not be trained here: {self.obstacle}"
+        if begun := sum((self.store.folder(config) / STATE).exists() for config in self.remaining):
+            text += f" Resuming {begun} of them."
         if (count := sum(len(stack) > 1 for stack in self.stacks)) > 0:
             text += f" {sum(len(s) for s in self.stacks if len(s) > 1)} go into {count} stack(s)."
         if self.device is None:
@@ -153,19 +160,19 @@ class Plan:
             f"{', without any gain from stacking' * (count > 0)}."
         )
 
-    def start(self, screen: Screen) -> Progress:
+    def start(self, screen: Screen, on_eval: OnEval | None = None) -> Progress:
         """Download the pretrained weights that the remaining runs need, and start the clock."""
         needed = [config.settings for config in self.remaining if is_pretrained(config.model)]
         for name, revision in {(each["model"], each["revision"]) for each in needed}:
             screen.status(0, f"fetching {name}")
             fetch_weights(name, revision, quiet=in_notebook())
         jobs = list(zip(self.remaining, self._step_seconds, strict=True))
-        return Progress(screen, jobs, self.workers)
+        return Progress(screen, jobs, self.workers, on_eval)
 
-    def train(self, screen: Screen) -> None:
+    def train(self, screen: Screen, on_eval: OnEval | None = None) -> None:
         if not self.remaining:
             return
-        tracker, start = self.start(screen), time.monotonic()
+        tracker, start = self.start(screen, on_eval), time.monotonic()
         configs, noted = {config.run_id: config for config in self.remaining}, failures(self.store)
         jobs = self._jobs(self.backend.under_way(self.store, list(configs)))
         noted.clear(configs)

@@ -30,12 +30,17 @@ class Correlation:
 def kendall(x: ArrayLike, y: ArrayLike, less: ArrayLike | None = None) -> Correlation:
     """Return τ-b, and the percentile interval from resampling the models.
 
-    With `less`, that measure's τ with y is taken off, on the same resamples.
+    A model with a NaN is left out. With `less`, that measure's τ with y is taken off, on the same
+    resamples.
     """
     from scipy.stats import kendalltau  # slow to import, and most notebooks do without
 
     y = np.asarray(y, dtype=float)
     measures = [np.asarray(each, dtype=float) for each in (x, less) if each is not None]
+    if any(each.shape != y.shape for each in measures):
+        raise ValueError(f"x has {len(measures[0])} values and y {len(y)}: they must pair up.")
+    known = ~np.isnan([y, *measures]).any(axis=0)
+    y, measures = y[known], [each[known] for each in measures]
     if len(y) < FEWEST_MODELS or any(np.ptp(each) == 0 for each in (*measures, y)):
         return Correlation()
     tau, *other = (float(kendalltau(each, y).statistic) for each in measures)

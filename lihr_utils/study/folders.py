@@ -7,6 +7,9 @@ from lihr_utils.profiles import COMMITTED
 from lihr_utils.runs.machine import checkout, is_checkout
 from lihr_utils.runs.store import Store
 
+NOTEBOOK_NUMBER = "LIHR_NOTEBOOK"
+"""The `lihr` command sets this variable, and the lists of a notebook's runs are named after it."""
+
 
 @dataclass(frozen=True)
 class Folders:

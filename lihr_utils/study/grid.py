@@ -6,27 +6,14 @@ from functools import lru_cache
 from statistics import fmean
 from typing import Any
 
-from lihr_utils.checks import known_name
-from lihr_utils.methods import METHODS
 from lihr_utils.profiles import Profile
 from lihr_utils.runs.config import RunConfig
 from lihr_utils.runs.run import Run
+from lihr_utils.study.arms import METHOD_LABELS as METHOD_LABELS
+from lihr_utils.study.arms import Arm as Arm
 from lihr_utils.tasks.audit import leaked_share
 from lihr_utils.tasks.catalogue import task_title
 from lihr_utils.tasks.task import Task
-
-METHOD_LABELS = {
-    "weight_decay": "Weight decay",
-    "dropout": "Dropout",
-    "sam": "SAM",
-    "frob_sam": "Frob-SAM",
-    "nso": "NSO",
-    "data_aug": "Data augmentation",
-    "mixup": "Mixup",
-    "grok_transfer": "GrokTransfer",
-    "lihr_rand": "LIHR-RAND",
-    "lihr_max": "LIHR-MAX",
-}
 
 
 def in_a_sentence(label: str) -> str:
@@ -47,28 +34,6 @@ def hardware(runs: Sequence[Run]) -> str:
 @lru_cache(maxsize=64)
 def _leaked_share(task: Task, transform_fingerprint: str) -> float:
     return leaked_share(task)
-
-
-class Arm:
-    """A method, and the settings in which it departs from the profile.
-
-    `only_on` keeps it to some of a grid's tasks.
-    """
-
-    def __init__(
-        self,
-        method: str,
-        label: str | None = None,
-        only_on: Sequence[str] | None = None,
-        **changes: Any,
-    ) -> None:
-        self.only_on = only_on
-        self.method, self.changes = known_name("method", method, METHODS), changes
-        name = METHOD_LABELS.get(self.method, self.method)
-        self.label = label or ", ".join([name, *(f"{k}={v}" for k, v in changes.items())])
-
-    def __repr__(self) -> str:
-        return f"Arm({self.label})"
 
 
 @dataclass(frozen=True)

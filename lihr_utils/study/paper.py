@@ -8,7 +8,11 @@ import csv
 from functools import cache
 from pathlib import Path
 
-NO_VALUE = "—"
+import pandas as pd
+
+from lihr_utils.study.markup import NO_VALUE as NO_VALUE
+
+TABLES = (1, 2, 4, 5, 6, 7)
 
 
 @cache
@@ -44,3 +48,27 @@ def paper_cell(table: int, task: str, method: str, alpha: float | None = None) -
         return row["mean"]
     digits = 0 if table in (4, 7) else 1
     return f"{float(row['mean']):,.{digits}f} ± {float(row['std']):,.{digits}f}"
+
+
+def paper_table(number: int) -> pd.DataFrame:
+    """Return the paper's Table 1, 2, 4, 5, 6 or 7, ready to be merged with a summary of ours.
+
+    The columns are `task`, `method`, `alpha` in Table 7, the mean `paper`, `paper_std`, and
+    `paper_text` as it is printed. Accuracies are in percent. Table 6's "≤ 1.0" counts as 1.
+
+    >>> paper_table(4).set_index(["task", "method"]).loc[("add", "lihr_max"), "paper_text"]
+    '5,300 ± 500'
+    """
+    if number not in TABLES:
+        raise ValueError(f"number={number!r}: must be one of {', '.join(map(str, TABLES))}.")
+    frame = pd.DataFrame(
+        {"task": task, "method": method, "alpha": alpha}
+        | {
+            "paper": float(row["mean"].lstrip("≤ ") or "nan"),
+            "paper_std": float(row["std"] or "nan"),
+        }
+        | {"paper_text": paper_cell(table, task, method, alpha)}
+        for (table, task, method, alpha), row in _rows().items()
+        if table == number
+    )
+    return frame.dropna(axis="columns", how="all")

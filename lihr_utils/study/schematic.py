@@ -48,8 +48,8 @@ def orbits(p: int) -> Figure:
 
 
 @styled
-def method(p: int, alpha: float) -> Figure:
-    """The paper's Figure 1a, as a schematic: mix the input, perturb the weights, average."""
+def plot_schematic(p: int = 13, alpha: float = 0.2) -> Figure:
+    """Draw the paper's Figure 1a for a + b mod p: mix the input, perturb the weights, average."""
     figure, (inputs, weights) = panels(2, height=3.6)
     _mixing(inputs, p, alpha)
     _noisy_gradients(weights)
@@ -100,3 +100,6 @@ def _noisy_gradients(axes: Axes) -> None:
     _note(axes, "W", clean, (-12, 9))
     _note(axes, "W + U", noisy, (-14, -14))
     axes.set_title("2. Take the gradient at W + U, and update W")
+
+
+method = plot_schematic  # OLD

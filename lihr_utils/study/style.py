@@ -8,8 +8,11 @@ from typing import Any, ParamSpec, TypeVar
 
 import matplotlib as mpl
 import numpy as np
+from matplotlib import pyplot as plt
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.rcsetup import cycler
+from matplotlib.transforms import Bbox
 
 # Paul Tol's "muted" scheme, made for colour-blind readers, with black and grey added.
 COLOURS = {
@@ -27,6 +30,8 @@ COLOURS = {
 OTHER_COLOUR = "#AA4499"
 # LIHR's two controls, from Tol's "vibrant" scheme: they must stand out beside LIHR itself.
 NOISE_ALONE, RANDOM_PARTNERS = "#33BBEE", "#0077BB"
+SPARE_COLOURS = ["#EE7733", "#009988", "#AA4499", "#CC3311", "#6699CC", "#997700", "#EE3377"]
+INK = "#444444"
 PARTNER_LINES = {"train": "-", "orbit": "--"}
 
 _DPI = 120
@@ -40,7 +45,7 @@ _RC: dict[Any, Any] = {
     "legend.frameon": False,
     "legend.fontsize": 9,
     "lines.linewidth": 1.5,
-    "text.parse_math": False,
+    "axes.prop_cycle": cycler(color=["#0077BB", *SPARE_COLOURS]),
     "pdf.fonttype": 42,
     "figure.autolayout": False,
     "figure.constrained_layout.use": False,
@@ -48,6 +53,10 @@ _RC: dict[Any, Any] = {
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+
+def set_theme() -> None:
+    mpl.rcParams.update(_RC)
 
 
 def styled(draw: Callable[P, R]) -> Callable[P, R]:
@@ -71,6 +80,33 @@ def run_colour(settings: dict[str, Any]) -> str:
     return NOISE_ALONE if settings.get("alpha") == 0 else colour(settings["method"])
 
 
+def plain(text: str) -> str:
+    """Keep matplotlib from reading a user's text as mathematics."""
+    return text.replace("$", r"\$")
+
+
+def mark_not_run(axes: Axes) -> None:
+    centred: dict[str, Any] = {"ha": "center", "va": "center", "transform": axes.transAxes}
+    axes.text(0.5, 0.5, "not run", color="#777777", **centred)
+
+
+def taken_from_pyplot(drawing: Any) -> Figure:
+    """Return the figure of an Axes or a seaborn grid, which a notebook then no longer shows."""
+    if not isinstance(figure := getattr(drawing, "figure", None), Figure):
+        raise ValueError(f"figure={drawing!r:.60}: must be a Figure, an Axes or a seaborn grid.")
+    plt.close(figure)
+    return figure
+
+
+def titles(figure: Figure) -> str:
+    """Describe a figure by its own words, for want of a better description."""
+    words = [figure.get_suptitle()]
+    for axes in figure.axes:
+        labels = filter(None, [axes.get_ylabel(), axes.get_xlabel()])
+        words += [axes.get_title(), " against ".join(labels)]
+    return "; ".join(dict.fromkeys(filter(None, words)))
+
+
 def panels(count: int, height: float = 3.4, across: int = 3) -> tuple[Figure, list[Axes]]:
     """Make a page-wide figure of `count` panels, each row `height` inches high."""
     columns = min(count, across)
@@ -91,14 +127,21 @@ def render(figure: Figure, provenance: str, meaningless: bool) -> dict[str, byte
         layout.execute(figure)
     figure.set_layout_engine(None)
     for legend in figure.legends:
-        legend.set_bbox_to_anchor((0, 0, 1, 1), figure.transFigure)
-    footer = textwrap.fill(provenance, int(figure.get_figwidth() * 16))
-    stamps = [figure.text(0.005, -0.01, footer, va="top", size=8, color="#555555")]
+        if legend.get_bbox_to_anchor() is figure.bbox:
+            legend.set_bbox_to_anchor((0, 0, 1, 1), figure.transFigure)
+    for axes in figure.axes:
+        if axes.axison and not (axes.has_data() or axes.texts) and "not run" in provenance:
+            mark_not_run(axes)
+    drawn = figure.get_tightbbox()
+    footer = plain(textwrap.fill(provenance, int(drawn.width * 16)))
+    corner = drawn.x0 / figure.get_figwidth(), (drawn.y0 - 0.08) / figure.get_figheight()
+    stamps = [figure.text(*corner, footer, va="top", size=8, color="#555555")]
     if meaningless:
         warning = "SMOKE TEST: MEANINGLESS"
         centred: dict[str, Any] = {"ha": "center", "va": "center", "rotation": 12}
         stamps.append(figure.text(0.5, 0.5, warning, size=30, color="red", alpha=0.35, **centred))
-    files, page = {}, figure.get_tightbbox().padded(0.1)  # found once, for both kinds
+    below = stamps[0].get_window_extent().transformed(figure.dpi_scale_trans.inverted())
+    files, page = {}, Bbox.union([drawn, below]).padded(0.1)
     for kind, metadata in {"png": None, "pdf": {"CreationDate": None}}.items():
         content = io.BytesIO()
         figure.savefig(content, format=kind, dpi=_DPI, bbox_inches=page, metadata=metadata)

@@ -1,0 +1,130 @@
+"""Runs as tidy DataFrames. A run that is missing, censored or diverged is a row with a status."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+import pandas as pd
+
+from lihr_utils.runs.config import RunConfig
+from lihr_utils.runs.curve import GROKKED, METRICS, PASSES, TIMES
+from lihr_utils.runs.run import Run
+from lihr_utils.study.arms import default_label
+from lihr_utils.tasks.audit import leaked_share
+from lihr_utils.tasks.catalogue import task_title
+from lihr_utils.tasks.task import Task
+
+Runs = pd.DataFrame | Iterable[Run]
+"""A frame from `Study.runs` or `to_frame`, or the runs themselves."""
+
+NOT_RUN = "not run"
+FINISHED = ("grokked", "censored")
+"""The statuses of runs that have weights and accuracies at their last step."""
+
+NAMES = ["id", "profile", "task", "task_title", "arm", "method", "seed", "status"]
+_OUTCOME = ["steps", "steps_to_95", "steps_to_99", "steps_to_100", "held"]
+_RESULTS = [*_OUTCOME, "steps_to_fit", *METRICS, "best_train_acc", "best_test_acc"]
+_RESULTS += ["passes_to_99", *(f"{name}_to_99" for name in TIMES), "leak"]
+_SETTINGS = [name for name in RunConfig.model_fields if name not in NAMES]
+
+
+def to_frame(runs: Runs) -> pd.DataFrame:
+    """Return a row for each run: its id, status, steps to each accuracy, and every setting.
+
+    What a run never reached is NaN. `arm` names the method, and the settings in which its runs
+    differ. The column `run` holds the `Run` itself. A frame is returned as it is.
+    """
+    if isinstance(runs, pd.DataFrame):
+        if "run" not in runs:
+            raise ValueError("runs: this frame has no column 'run'. Pass one from to_frame.")
+        return runs
+    listed = list(runs) if isinstance(runs, Iterable) else [runs]
+    for run in listed:
+        if not isinstance(run, Run):
+            raise ValueError(f"runs holds {run!r:.60}: must be a list of Run, or their frame.")
+    return labelled_frame(listed, _labels(listed))
+
+
+def _labels(runs: Sequence[Run]) -> list[str]:
+    values: dict[tuple[str, str, str], set[str]] = defaultdict(set)
+    for run in runs:
+        for name in _SETTINGS:
+            own = run.settings
+            values[own["task"], own["method"], name].add(str(own.get(name)))
+
+    def label(own: Mapping[str, Any]) -> str:
+        varied = [name for name in _SETTINGS if len(values[own["task"], own["method"], name]) > 1]
+        changes = {name: own[name] for name in varied if name in own and name != "split_seed"}
+        return default_label(own["method"], changes)
+
+    return [label(run.settings) for run in runs]
+
+
+def labelled_frame(
+    runs: Sequence[Run], labels: Sequence[str], profile: str | None = None
+) -> pd.DataFrame:
+    rows = [
+        {"id": run.id, "profile": profile, "arm": label, "status": run.status, "run": run}
+        | {"task_title": task_title(run.settings["task"]), "leak": _leak(run)}
+        | run.settings
+        | _results(run)
+        for run, label in zip(runs, labels, strict=True)
+    ]
+    frame = pd.DataFrame(rows, columns=[*NAMES, *_RESULTS, "hardware", *_SETTINGS, "run"])
+    return frame.astype(dict.fromkeys(_RESULTS, float))
+
+
+def _results(run: Run) -> dict[str, Any]:
+    if not run.record:
+        return {}
+    results = {name: run.record["outcome"][name] for name in _OUTCOME}
+    results["steps_to_fit"] = run.steps_to(GROKKED, "train")
+    for name in ("train_acc", "test_acc"):
+        results[f"best_{name}"] = max(row[name] for row in run._curve)
+    if run.status in FINISHED:
+        results |= {name: run._curve[-1][name] for name in METRICS}
+    if cost := run.cost_to_grok:
+        results["passes_to_99"] = sum(cost[name] for name in PASSES)
+        results |= {f"{name}_to_99": cost[name] for name in TIMES}
+    return results | {"hardware": hardware(run)}
+
+
+def hardware(run: Run) -> str:
+    """Name every machine that a run trained on. A stacked run's seconds are only its share."""
+    machines = [run.record["machine"], *run.record["earlier_machines"]]
+    names = {each["hardware"] + " (stacked)" * each.get("stacked", False) for each in machines}
+    return " and ".join(sorted(names))
+
+
+def _leak(run: Run) -> float:
+    if run.settings.get("partners") != "orbit":
+        return 0.0
+    if run.config is None:
+        return math.nan
+    task = run.config.build_task()
+    return _leaked_share(task, task.transform_fingerprint)
+
+
+@lru_cache(maxsize=128)
+def _leaked_share(task: Task, transform_fingerprint: str) -> float:
+    return leaked_share(task)
+
+
+def curves(runs: Runs) -> pd.DataFrame:
+    """Return every evaluation in long form: `step`, `split`, `loss`, `accuracy`, `weight_norm`.
+
+    `split` is "train" or "test", and each row repeats its run's columns. A run that is not stored
+    has no rows. To keep every seed in sight, give seaborn `units="seed", estimator=None`.
+    """
+    frame = to_frame(runs).reset_index(drop=True)
+    rows = [
+        (index, row["step"], split, row[f"{split}_loss"], row[f"{split}_acc"], row["weight_norm"])
+        for index, run in enumerate(frame["run"])
+        for split in ("train", "test")
+        for row in run._curve
+    ]
+    points = pd.DataFrame(rows, columns=["row", "step", "split", "loss", "accuracy", "weight_norm"])
+    described = frame.drop(columns=["run", *METRICS, *points.columns], errors="ignore")
+    return described.iloc[points.pop("row").astype(int)].reset_index(drop=True).join(points)
