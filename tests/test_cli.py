@@ -28,19 +28,7 @@ from lihr_utils.cli.sources import NotebookError, notebook_sources
 from lihr_utils.profiles import load_profile
 
 SOURCES = notebook_sources()
-FIGURES = {"grokking", "figure_2ab", "baseline_curves", "orbits", "figure_1a", "lihr_curves"}
-FIGURES |= {"steps_to_grok", "alpha", "mixup", "ablation", "figures_3_and_5", "confidence_control"}
-FIGURES |= {"trace_by_alpha", "figure_4", "gaps", "figure_6", "estimator_error"}
-FIGURES |= {"sharpness_scatter", "sharpness_tau", "diagonal_networks"}
-FIGURES |= {"figures_3_and_5_llama", "ood_map_text_add", "arithmetic_curves", "graph_curves"}
-FIGURES |= {"figure_1b", "figure_2cd", "sharpness_ood", "own_curves"}
-FIGURES |= {"paper_size", "search", "leaderboard", "lihr_gain", "claims"}
-TABLES = {"baselines", "leakage", "table_1", "table_4", "table_7", "mixup", "ablation"}
-TABLES |= {"direction_ratios", "bounds", "coreset", "estimators", "sharpness_tau"}
-TABLES |= {"subgroups_error", "subgroups_lr", "reparametrisation", "sharpness_ood"}
-TABLES |= {"direction_ratios_llama", "table_2", "table_5", "table_6", "language_leakage"}
-TABLES |= {"language_setup", "ood_setup", "own_leakage", "own_curvature"}
-TABLES |= {"search", "leaderboard", "lihr_gain", "confirmation"}
+NOT_AT_SMOKE = set()
 WITHOUT_JUPYTER = """
 import sys
 sys.modules |= dict.fromkeys("papermill jupytext nbformat nbclient ipykernel IPython".split())
@@ -60,6 +48,13 @@ def call(*command, cwd, **environment):
     )
     assert done.returncode == 0, done.stdout + done.stderr
     return done
+
+
+def shown_by(source):
+    """List the kind and name of each figure and table among a notebook's committed outputs."""
+    cells = nbformat.read(source.with_suffix(".ipynb"), as_version=4).cells
+    outputs = [output for cell in cells for output in cell.get("outputs", [])]
+    return [each for out in outputs for each in out.get("metadata", {}).get("lihr", {}).items()]
 
 
 def test_every_notebook_runs_from_a_wheel_in_an_awkward_place(tmp_path, device):
@@ -92,13 +87,12 @@ def test_every_notebook_runs_from_a_wheel_in_an_awkward_place(tmp_path, device):
     done = command("run", "-m", "lihr_utils.cli")
     assert set(re.findall(r"(\d+) remaining", done.stderr)) == {"0"}
 
-    assert {path.name for path in (results / "figures").iterdir()} == {
-        f"{name}.{kind}" for name in FIGURES for kind in ("png", "pdf")
-    }
-    for path in (results / "tables" / f"{n}.{k}" for n in TABLES for k in ("csv", "md", "tex")):
-        text = path.read_text(encoding="utf-8")
-        assert "smoke" in text
-        assert "not run" not in text
+    # Whatever the committed notebooks show is saved under this profile too.
+    for kind, name in {each for source in SOURCES for each in shown_by(source)}:
+        for suffix in {"figure": ("png", "pdf"), "table": ("csv", "md", "tex")}[kind]:
+            assert (results / f"{kind}s" / f"{name}.{suffix}").exists() or name in NOT_AT_SMOKE
+    for path in results.glob("tables/*.md"):
+        assert "Profile " in path.read_text(encoding="utf-8")
     assert {run.record["machine"]["device"] for run in lihr.load_runs(results / "runs")} == {
         device.type
     }

@@ -13,7 +13,7 @@ import pandas as pd
 import pytest
 import reference
 import torch
-from helpers import approx, assert_same_weights, tiny, train
+from helpers import PROJECT, approx, assert_same_weights, made_up, tiny, train
 from scipy import stats
 
 import lihr_utils as lihr
@@ -26,7 +26,8 @@ from lihr_utils.runs.stored_values import Measurement
 from lihr_utils.runs.subject import Subject
 from lihr_utils.runs.trainer import Trainer
 from lihr_utils.study.correlation import kendall
-from lihr_utils.study.folders import Folders
+from lihr_utils.study.folders import NOTEBOOK_NUMBER, Folders
+from lihr_utils.study.origins import by_profile
 from lihr_utils.study.study import Study
 from lihr_utils.tasks.partners import different_label_partners
 
@@ -139,13 +140,17 @@ def study(tmp_path):
 
 def test_a_measurement_is_made_once_and_then_needs_no_weights(study):
     run = train(tiny(checkpoint_every=10), study.store)
-    wanted = [Measurement(weight_sum, run, step, factor=f) for step in (0, 10) for f in (1, 2, 2)]
-    first = study.measure("99", wanted).frame
+
+    def measure():
+        variants = [{"factor": factor} for factor in (1, 2, 2)]
+        return study.measure(weight_sum, [run], at=[0, 10, 99], variants=variants)
+
+    first = measure()
     assert first["sum"][0] == approx(sum(w.sum().item() for w in run.model(0).parameters()))
     assert first["test_loss"].tolist()[::3] == run.history["test_loss"][[0, 2]].tolist()
     for path in study.store.root.rglob("*.safetensors"):
         path.unlink()
-    pd.testing.assert_frame_equal(study.measure("99", wanted).frame, first)
+    pd.testing.assert_frame_equal(measure(), first)
     assert len(calls) == 4
 
 
@@ -156,57 +161,84 @@ def test_missing_checkpoints_are_retrained_in_one_go(study, monkeypatch):
         path.unlink()
     steps, real = [], Trainer.take_step
     monkeypatch.setattr(Trainer, "take_step", lambda trainer: (steps.append(1), real(trainer)))
-    measured = study.measure("99", [Measurement(weight_sum, run, s, factor=1) for s in (5, 10, 20)])
-    assert len(steps) == 20
-    assert not measured.frame["replicate"].any()
+    measured = study.measure(weight_sum, [run], every=15, factor=1)
+    assert (len(steps), measured["step"].tolist()) == (20, [0, 15, 20])
+    assert not measured["replicate"].any()
     assert_same_weights(run.model(5), expected)
 
 
 def test_weights_that_depart_from_the_record_are_owned_up_to(study):
     run = train(tiny(), study.store)
     run._curve[1]["test_loss"] += 0.01  # as other hardware would have it
-    measured = study.measure("99", [Measurement(weight_sum, run, 10, factor=1)])
-    assert "1 of 1 measurements made on retrained weights that depart" in measured.provenance()
+    stamp = by_profile(study.measure(weight_sum, [run], at=10, factor=1), "smoke")["smoke"]
+    assert "1 of 1 measurements made on retrained weights that depart" in stamp
     with pytest.warns(UserWarning, match="replicate"):
         run.model(10)
 
 
-def test_what_is_missing_or_diverged_is_counted_and_a_failure_spares_the_rest(study):
+def test_what_is_missing_or_diverged_is_a_row_and_a_failure_spares_the_rest(study):
     run, diverged = train(tiny(), study.store), train(tiny(lr=1e30), study.store)
     with pytest.raises(RuntimeError, match=r"1 measurement.* failed.*ArithmeticError: negative"):
-        study.measure("99", [Measurement(weight_sum, run, factor=f) for f in (-1, 1)])
-    study.train = False
-    wanted = [Measurement(weight_sum, each, factor=f) for each in (run, diverged) for f in (1, 2)]
-    measured = study.measure("99", wanted)
-    assert measured.frame["factor"].tolist() == [1]
-    assert "1 of 4 measurements not run; 2 of 4 measurements lost" in measured.provenance()
-    cells = [curvature_tables.over_seeds(measured.of([each]), "sum") for each in wanted[1:3]]
-    assert cells == ["not run", "diverged"]
+        study.measure(weight_sum, [run], variants=[{"factor": -1}, {"factor": 1}])
+    runs = lihr.to_frame([run, diverged, made_up("not run"), run, run])
+    runs["mine"] = [20, 5, 5, 10, math.nan]
+    measured = study.measure(weight_sum, runs, at="mine", stored_only=True, factor=1)
+    statuses = ["measured", "diverged", "not run", "not run", "never reached"]
+    assert measured["status"].tolist() == statuses
+    assert measured["sum"].notna().tolist() == [True, False, False, False, False]
+    stamp = by_profile(measured, "smoke")["smoke"]
+    assert "2 of 5 measurements not run; 1 of 5 measurements lost" in stamp
+
+
+@pytest.mark.parametrize(
+    ("measure", "arguments", "message"),
+    [
+        ("bonds", {}, "Did you mean 'bounds'"),
+        ("bounds", {"examples": 1}, "do not fit bounds: missing a required argument"),
+        (weight_sum, {"factor": 1, "at": "step_to_fit"}, "Did you mean 'steps_to_fit'"),
+        (weight_sum, {"factor": 1, "at": 1, "every": 1}, "give one of them"),
+        (weight_sum, {"factor": 1, "every": 0}, "every=0"),
+    ],
+)
+def test_a_bad_request_is_refused_before_anything_is_measured(study, measure, arguments, message):
+    with pytest.raises(ValueError, match=message):
+        study.measure(measure, [made_up("censored")], **arguments)
+
+
+def test_a_built_in_measure_has_its_columns_even_where_nothing_is_measured(study):
+    for measure, names in measures.BUILT_IN.items():
+        path = next(PROJECT.glob(f"results/small/runs/*/*/measurements/{measure.__name__}-*"))
+        stored = formats.read_measurement(path)
+        assert sorted(names) == sorted(stored["values"])
+        frame = study.measure(measure.__name__, [made_up("not run")], **stored["settings"])
+        assert frame[names].isna().all(axis=None)
 
 
 def test_a_damaged_measurement_is_set_aside_and_a_retrained_run_gets_its_own(study):
-    wanted = [Measurement(weight_sum, train(tiny(), study.store), factor=1)]
-    study.measure("99", wanted)
-    path = study.store.root / wanted[0].path
+    runs = [train(tiny(), study.store)]
+    path = study.store.root / study.measure(weight_sum, runs, factor=1)["file"].item()
     path.write_text(path.read_text().replace('"sum": ', '"sum": 1e9, "was": '))
     with pytest.warns(UserWarning, match="is damaged"):
-        assert study.measure("99", wanted).frame["sum"][0] < 1e9
+        assert study.measure(weight_sum, runs, factor=1)["sum"].item() < 1e9
     assert list(path.parent.glob("*.damaged-*"))
     again = train(tiny(), Store(study.store.root, fresh_since=time.time()))
     assert Measurement(weight_sum, again, factor=1).find(study.store) is None
 
 
-def test_published_measurements_redraw_from_the_committed_folder_alone(study, tmp_path):
+def test_published_measurements_redraw_from_the_committed_folder_alone(
+    study, tmp_path, monkeypatch
+):
     run = train(tiny(), study.store)
-    study.measure("98", [Measurement(weight_sum, run, factor=5)])
-    drawn = study.measure("99", [Measurement(weight_sum, run, factor=1)]).frame
+    study.measure(weight_sum, [run], factor=5)
+    monkeypatch.setenv(NOTEBOOK_NUMBER, "99")
+    drawn = study.measure(weight_sum, [run], factor=1)
     folders = Folders(study.folders.home, tmp_path / "tracked")
     publish.publish_runs(folders, {run.id})
     assert publish.publish_measurements(folders, [Path("99_notebook.py")]) == 1
     shutil.rmtree(study.store.root)
     study.store, study.train = Store(study.store.root, folders.committed_runs), False
-    wanted = [Measurement(weight_sum, train(tiny(), study.store), factor=1)]
-    pd.testing.assert_frame_equal(study.measure("99", wanted).frame, drawn)
+    redrawn = study.measure(weight_sum, [train(tiny(), study.store)], factor=1)
+    pd.testing.assert_frame_equal(redrawn.drop(columns="run"), drawn.drop(columns="run"))
 
 
 def test_a_measurement_of_format_1_opens_and_a_later_one_is_refused(tmp_path):

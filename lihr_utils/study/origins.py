@@ -42,7 +42,9 @@ def _describe(rows: pd.DataFrame) -> str:
     counts = {
         NOT_RUN: (measurements["status"] == NOT_RUN).sum(),
         "lost to diverged runs": (measurements["status"] == "diverged").sum(),
-        "made on retrained weights that depart from the record": measurements["replicate"].sum(),
+        "made on retrained weights that depart from the record": int(
+            measurements["replicate"].sum()
+        ),
     }
     parts += [f"{n} of {len(measurements)} measurements {what}" for what, n in counts.items() if n]
     return "; ".join(parts)
