@@ -142,8 +142,8 @@ class Trainer:
     @torch.no_grad()
     def _metrics(self) -> Row:
         row: Row = {}
-        for name, split in self.task.splits.items():
-            row[f"{name}_loss"], correct = self.score(*split)
+        for name in ("train", "test"):
+            row[f"{name}_loss"], correct = self.score(*self.task.splits[name])
             row[f"{name}_acc"], self._correct[name] = int(correct.sum()) / len(correct), correct
         return row | {"weight_norm": float(torch.nn.utils.get_total_norm(self.parameters))}
 
