@@ -15,7 +15,7 @@ from lihr_utils.study.study import Study
 
 MOST_FAILURES = 10
 _GROWS = (
-    "More will follow: a measurement is counted once its run is done, and a stage of notebook 09 "
+    "More will follow: a measurement is counted once its run is done, and a later stage "
     "once the one before it is."
 )
 

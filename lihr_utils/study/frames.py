@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeAlias
 
 import pandas as pd
 
@@ -16,7 +16,7 @@ from lihr_utils.tasks.audit import leaked_share
 from lihr_utils.tasks.catalogue import task_title
 from lihr_utils.tasks.task import Task
 
-Runs = pd.DataFrame | Iterable[Run]
+Runs: TypeAlias = pd.DataFrame | Iterable[Run]
 """A frame from `Study.runs` or `to_frame`, or the runs themselves."""
 
 NOT_RUN = "not run"
@@ -40,7 +40,7 @@ def to_frame(runs: Runs) -> pd.DataFrame:
         if "run" not in runs:
             raise ValueError("runs: this frame has no column 'run'. Pass one from to_frame.")
         return runs
-    listed = list(runs) if isinstance(runs, Iterable) else [runs]
+    listed: list[Any] = list(runs) if isinstance(runs, Iterable) else [runs]
     for run in listed:
         if not isinstance(run, Run):
             raise ValueError(f"runs holds {run!r:.60}: must be a list of Run, or their frame.")

@@ -1,12 +1,13 @@
 """Where a figure or table comes from: its profile and seeds, and what is missing."""
 
 from collections.abc import Sequence
+from typing import TypeAlias
 
 import pandas as pd
 
 from lihr_utils.study.frames import NOT_RUN
 
-Origin = pd.DataFrame | Sequence[pd.DataFrame] | str
+Origin: TypeAlias = pd.DataFrame | Sequence[pd.DataFrame] | str
 NOTHING_RUN = f"{NOT_RUN} at all"
 
 

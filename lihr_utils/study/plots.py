@@ -93,8 +93,8 @@ def plot_steps(
         marks = _marks(own, row, accuracy)
         if len(marks) < len(own):
             gap = f"{len(own) - len(marks)} {NOT_RUN}" if marks else NOT_RUN
-            place = {"transform": ax.get_yaxis_transform(), "ha": "right", "va": "center"}
-            ax.text(0.99, row, gap, color="#777777", **place)
+            across = ax.get_yaxis_transform()
+            ax.text(0.99, row, gap, color="#777777", transform=across, ha="right", va="center")
         if paper is not None and pd.notna(printed := paper.get(arm, math.nan)):
             marks.append(("the paper", printed, row))
         for kind, step, height in marks:
