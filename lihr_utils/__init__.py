@@ -23,6 +23,7 @@ from lihr_utils.tasks.modular import modular_task
 from lihr_utils.tasks.task import Task
 
 if TYPE_CHECKING:
+    from lihr_utils.claims.ledger import ledger
     from lihr_utils.standalone.hf_trainer import LIHRTrainer
     from lihr_utils.study import experiments
     from lihr_utils.study.accuracies import accuracies, answers
@@ -60,6 +61,7 @@ __all__ = [
     "invariant_trace",
     "kendall",
     "leakage",
+    "ledger",
     "load_runs",
     "modular_task",
     "normalize_logits",
@@ -90,6 +92,7 @@ _LAZY = {
     "compare": "study.comparing",
     "curves": "study.frames",
     "kendall": "study.correlation",
+    "ledger": "claims.ledger",
     "paper_table": "study.paper",
     "plot_curves": "study.plots",
     "plot_schematic": "study.schematic",

@@ -14,17 +14,11 @@
 # ---
 
 # %% [markdown]
-# # 11. The claims ledger
+# # 11. Does the paper hold?
 #
-# **The question:** does the paper hold?
-#
-# Here is a row for each quantitative claim of Zhang, Zhang, Liu and Ré (2025), and for each conclusion of
-# the poster of Andriushchenko et al. (2023). This notebook reads what the others have stored, and a fixed
-# rule gives each verdict. Only five rows, on random matrices and diagonal networks, are computed afresh.
-#
-# A claim that we do not reproduce is not thereby shown to be wrong. The paper has no code release that we
-# could find and leaves much open, so [our choices](../docs/deviations.md) may differ from its authors'. And
-# most rows are judged at a reduced size, where an effect can be larger, smaller or absent.
+# Here is a row for each quantitative claim of Zhang, Zhang, Liu and Ré (2025), with a verdict from a fixed rule.
+# A claim that we do not reproduce is not thereby shown to be wrong. The paper has no code release that we could find, so
+# [our choices](../docs/deviations.md) may differ from its authors'.
 
 # %% tags=["parameters"]
 profile = "small"  # smoke, quick, small, paper, or a YAML file
@@ -37,118 +31,235 @@ fresh_since = 0.0  # runs finished before this POSIX time are trained again
 backend = "local"  # or stack, gpus, slurm: see docs/scaling.md
 
 # %%
-import torch
+import matplotlib.pyplot as plt
+import pandas as pd
 
-from lihr_utils.claims.ledger import Ledger, effects_plot
-from lihr_utils.claims.rule import Effect
-from lihr_utils.study.intervals import PERCENT, over_seeds
-from lihr_utils.study.study import Study
+import lihr_utils as lihr
 
-study = Study(profile, overrides, train, device, workers, results, fresh_since, backend)
-torch.set_num_threads(1)  # on matrices this small, more threads only wait for each other
+study = lihr.Study(profile, overrides, train, device, workers, results, fresh_since, backend)
+print(study)
 
 # %% [markdown]
 # ## The rule
 #
-# A claim is measured once for each seed, against a baseline with the same seed. That gives a mean and
-# Student's 95% interval. Ratios of positive quantities, and the bound's measure, are averaged on a log scale, or
-# their intervals would reach below zero. Traces, which can be negative, the estimators' errors (C9 to C12) and the
-# added time (L12) keep a plain mean. A rank correlation has its interval from resampling the models. We
-# compare with the paper's *tables* where they give the quantity, and otherwise with its text.
+# We ask two questions, and keep them apart. *Does the paper's result appear under its own protocol?* That is the
+# verdict. *Does it survive without the leak?* That is our own finding, and stands beside it. The **leak** is that
+# LIHR mixes each training input with a partner of the same label, and a partner drawn from the whole orbit (all
+# transforms of the input) is often a held-out input. [Notebook 2](02_lihr_training.ipynb) shows it.
 #
-# | Verdict | A claimed effect | A claimed sign | A claimed level |
-# | --- | --- | --- | --- |
-# | reproduced | The interval is on the paper's side of no effect, and the mean is from ¾ to 1½ times its effect. | The whole interval has that sign. | The interval is inside the band that the row states. |
-# | same direction | The interval is on the paper's side, but the mean is smaller or larger. | | |
-# | not reproduced | The interval reaches no effect or lies beyond, and stays under half of the paper's effect. | None of it has. | The interval is outside the band. |
-# | inconclusive | Anything else. | Anything else. | Anything else. |
-# | not run | A run or measurement is missing at both sizes. | The same. | The same. |
+# | Results | The protocol that gives the verdict | Why |
+# | --- | --- | --- |
+# | Steps to grok (Tables 1, 4, 7) | Leak-free partners, and 99% on held-out pairs. On a task where LIHR then misses 99%, the whole orbit | The paper's augmentation is no faster than weight decay there, which fits only leak-free draws |
+# | Language models (Tables 2, 5) | The whole orbit, scored on all pairs | That is Algorithm 1 as printed, and §2.1 draws the test set independently of the training set |
+# | Out of domain (Table 6) | None | The printed transforms never make a large operand |
 #
-# - **A reduced size never earns "reproduced"**, and gets "same direction" in its place. So does a claim
-#   whose setting even our `paper` profile lacks, such as curvature on Llama-3.2-1B, or the poster's.
-# - The verdict is that of `paper` where it was run, and otherwise that of the reduced profile.
-# - Partners are leak-free, and grokking is 99% held-out accuracy. "Other readings" says where the whole
-#   orbit, 95%, 100%, or the other size would change a verdict, as far as those runs are stored.
-# - It says the same of a part of a row's tasks: arithmetic alone, graphs alone, or all but the quadratics. We chose these
-#   parts, and 95%, after seeing the results, and a part is held to the claim for the whole. So they explain a verdict, and never give it.
-# - For the curvature rows, we chose the log scale after seeing C5 to C8. So "Other readings" also says where a
-#   plain mean would change their verdict.
-# - A censored or diverged run gives a bound on its steps, and the row then reads "at least" or "at most".
-#   The interval's near end counts such a run at its budget, and so may be too narrow.
-# - A row is "undetermined", and so inconclusive, if the runs do not bound it at all. Both sides may have missed 99%,
-#   a divisor may not be clearly above zero (C1), or the records of two timed runs may not name the same CPU (L12).
-# - One seed gives no interval, and is always inconclusive.
-# - Each interval stands alone. Among this many rows, expect one or two to mislead by chance.
+# ### The gate
 #
-# Three seeds make wide intervals. Suppose that a paper claims a saving of 50%, and try some made-up seeds:
-
-# %%
-for savings in ([0.45, 0.5, 0.55], [0.15, 0.2, 0.25], [0.1, 0.5, 0.6], [-0.05, 0.0, 0.05]):
-    found = over_seeds(savings)
-    print(f"{savings!s:20} {found.text(PERCENT):30} {Effect(0.5).judge(found)}")
+# Our runs often stand in for larger ones. They give a verdict, for or against, only if they pass four conditions,
+# which are checked on their records. Otherwise the claim is **not tested**, and its row says why.
+#
+# 1. **Fit.** Every compared run gets 95% of its training set right. At the paper's own setting, a failure to do so is a result.
+# 2. **Regime.** Our baselines behave like the paper's: within 10 points of its accuracy or, at its size, within a factor of 2 of its steps.
+# 3. **Not forced.** The protocol leaves the outcome open. It does not if no method can do better than guess, or if the baseline is already so good that half of the claimed gain has no room.
+# 4. **Rate.** The transformer's learning rate is in the paper's range, from 0.0001 to 0.001.
+#
+# Nor do we judge a difference that is within the paper's own standard deviations.
+#
+# ### The verdicts
+#
+# A claim is measured once for each seed, against a baseline with the same seed. The mean over seeds has Student's 95%
+# interval, shown in brackets. Ratios are averaged on a log scale. We hold ours against the paper's *tables* where they
+# give the figure, and otherwise against its text.
+#
+# | What the interval shows | At the paper's setting | At a reduced one |
+# | --- | --- | --- |
+# | The paper's sign, with a mean from ¾ to 1½ times its effect | reproduced | agrees |
+# | The paper's sign, with a mean that is smaller or larger | same direction | agrees |
+# | Less than half of the paper's effect | much smaller | disagrees |
+# | The opposite sign, or a tie | not reproduced | disagrees |
+# | None of these | inconclusive | inconclusive |
+#
+# - The profile `paper` decides where it was run, and otherwise the reduced profile does.
+# - Some claims give only a sign, or a range. They hold if the whole interval is inside it, and fail if it is outside.
+# - A **tie** has to be shown: the 90% interval of the steps saved must lie within ±10%. That is an equivalence test.
+# - A run that never reaches its target gives only a bound, "at least" or "at most". With fewer than six seeds, a bound has no
+#   interval and decides nothing. With more, it has the sign test's.
+# - Each interval stands alone, so among this many rows, expect one or two to mislead by chance.
 
 # %% [markdown]
-# ## At a glance
+# ## The ledger
+#
+# `lihr.ledger` applies that rule to the stored runs, and trains nothing. With `readings=True` it also has a row for each
+# task alone, for the other size, and for other ways to measure. Those explain a verdict, and never give it.
 
 # %%
-ledger = Ledger(study)
-study.say(ledger.tally())
-ledger.list_sources("11")
-origin = ledger.provenance()
-study.figure("claims", effects_plot(ledger), origin)
+everything = lihr.ledger(study, readings=True)
+ledger = everything[everything["decides"]]
+
+order = ["reproduced", "same direction", "agrees", "much smaller", "disagrees", "not reproduced"]
+order += ["inconclusive", "not tested", "not run"]
+tally = pd.crosstab(ledger["verdict"], ledger["made_in"]).reindex(order, fill_value=0).reset_index()
+shown = tally.set_axis(["Verdict", "The paper's claims", "The poster's claims"], axis=1)
+origin = "each row names the profile and the seeds that it rests on"
+study.table("tally", tally, "The verdicts, counted.", origin, shown)
+
+# %% [markdown]
+# The figure puts every tested claim that has a size on one scale, where 0 is no effect and 1 is the paper's. A dot is our
+# mean and a line is its interval, which may run off the edge. A line that clears 0 has the paper's sign.
+
+# %%
+sized = ledger[ledger["paper"].notna() & ledger["ours"].notna() & ledger["stopped_by"].isna()]
+effect = sized["paper"] - sized["no_effect"]
+share = sized[["ours", "low", "high"]].sub(sized["no_effect"], axis=0).div(effect, axis=0)
+share = share.clip(-1, 2).assign(row=range(len(sized)), profile=sized["profile"])
+
+figure, ax = plt.subplots(figsize=(10, 1.2 + 0.26 * len(sized)), layout="constrained")
+for (name, own), colour in zip(share.groupby("profile"), ["C0", "C1"], strict=False):
+    ax.hlines(own["row"], own["low"], own["high"], color=colour)
+    ax.plot(own["ours"], own["row"], "o", color=colour, clip_on=False, label=f"Ours at {name}")
+for guide in (0, 1):
+    ax.axvline(guide, color="grey", linewidth=0.8, zorder=0)
+ax.set_yticks(share["row"], sized["claim"] + ". " + sized["quantity"], fontsize=8)
+ax.set_xticks(
+    [-1, 0, 1, 2], ["opposite,\nor worse", "no\neffect", "the\npaper's", "twice,\nor more"]
+)
+ax.set(xlim=(-1, 2), ylim=(len(sized) - 0.4, -0.6))
+figure.legend(loc="outside upper right", ncols=2)
+alt = "Our mean and interval for each tested claim, as a share of the paper's effect."
+study.figure("claims", figure, origin, alt=alt)
+
+# %% tags=["hide-input"]
+TITLES = {"add": "a + b", "mul": "a × b", "quad": "a² + ab + b²", "all": "Mean"}
+TITLES |= {"sub": "a − b", "div": "a / b", "quad_asym": "a² + ab + b² + a"}
+
+
+def in_words(rows: pd.DataFrame) -> pd.Series:
+    """A verdict, with what else its row shows of sign and size."""
+    sign = rows["sign"].map({"opposite": "opposite sign", "tie": "a tie"})
+    size = rows["size"].where(rows["size"].isin(["smaller", "larger", "much smaller"]))
+    detail = sign.fillna(size.where(size != rows["verdict"])).astype("string")
+    return rows["verdict"] + (" (" + detail + ")").fillna("")
+
+
+def show(name: str, rows: pd.DataFrame, caption: str) -> None:
+    shown = {
+        "Claim": rows["claim"] + ". " + rows["quantity"],
+        "Verdict": in_words(rows) + ", at " + rows["profile"],
+        "Ours": rows["text"],
+        "Paper": rows["paper_text"],
+        "Its text": rows["says"],
+        "Why": rows["reason"],
+    }
+    study.table(name, rows, caption, origin, pd.DataFrame(shown))
+
+
+def by_task(name: str, claim: str, reading: str, heading: str, caption: str) -> None:
+    """One claim on each of its tasks, at the size that decides it, beside another reading."""
+    size = ledger.set_index("claim").loc[claim, "profile"]
+    rows = everything[(everything["claim"] == claim) & (everything["profile"] == size)]
+    own, other = (rows[rows["reading"] == r].set_index("task") for r in ("as claimed", reading))
+    shown = {"Verdict": in_words(own), "Ours": own["text"], "Paper": own["paper_text"]}
+    shown = pd.DataFrame(shown | {heading: other["text"], "Why": own["reason"]}, index=own.index)
+    shown = pd.concat([shown.iloc[1:], shown.iloc[:1]])
+    tasks = [task.removeprefix("text_") for task in shown.index]
+    shown.insert(0, "Task", [TITLES.get(t, t.replace("_", " ").capitalize()) for t in tasks])
+    study.table(name, rows, f"{caption} At {size}.", origin, shown.reset_index(drop=True))
+
+
+# %% [markdown]
+# ## The abstract's claims, task by task
+#
+# Each task is held to the paper's figure for that task.
+
+# %%
+caption = "The share of NSO's steps to 99% that LIHR-MAX saves. A negative one is a loss."
+by_task("abstract_steps", "T9", "95%", "Ours, to 95%", caption)
+
+# %%
+caption = "Points of accuracy that LIHR-RAND gains over SAM."
+by_task("abstract_accuracy", "L1", "leak-free", "Ours, leak-free", caption)
+
+# %%
+caption = "Points of out-of-domain accuracy that LIHR-RAND gains over weight decay."
+by_task("abstract_out_of_domain", "L10", "our lifted group", "Ours, lifted", caption)
 
 # %% [markdown]
 # ## Steps to grok
 #
-# Some of the paper's percentages (T9, T11) fit its tables only with the other denominator: where A takes 42% *fewer*
-# steps than B, B takes 72% *more*. So both are given. "Steps saved" is always the first kind.
-# [Notebook 2](02_lihr_training.ipynb) has the runs. GrokTransfer's steps (T11, T12, T22) leave out those of its small MLP, whose
-# settings we tuned on validation inputs. LIHR keeps the paper's α, and [its σ is our choice](../docs/deviations.md).
-# `small` trains the quadratics at 50 times the paper's rate, which
-# [may be unfair to LIHR](../docs/deviations.md#the-reduced-profiles). They decide T9, and leave most rows that include them undetermined.
+# "A against B" is the share of B's steps that A saves. [Notebook 2](02_lihr_training.ipynb) has the runs, and
+# [notebook 1](01_grokking_baselines.ipynb) explains the baselines. GrokTransfer's steps leave out those of its small first model.
 
 # %%
-caption = "In brackets: the 95% interval."
-study.table("claims_training", ledger.table("training"), f"Steps to grok. {caption}", origin)
+of_the_paper = ledger[ledger["made_in"] == "paper"]
+show("claims_training", of_the_paper.query("topic == 'training'"), "Steps to grok.")
 
 # %% [markdown]
 # ## Language models
 #
-# From notebooks [5](05_ood_tests.ipynb) and [6](06_language_models.ipynb). The reduced models have about a
-# ten-thousandth of the paper's weights, and are read at a budget of our choosing, at which some are still
-# learning. Unlike the paper's, our baselines solve the four basic operations, which leaves little to gain in L1 and L6.
-# These are the rows that a larger run is the most likely to change.
+# These are points of accuracy, from notebooks [5](05_ood_tests.ipynb) and [6](06_language_models.ipynb). Our models have
+# about a ten-thousandth of the paper's weights. On graphs they fail the gate, so we judge most claims on the
+# arithmetic tasks, against the paper's own figure for just those tasks.
 
 # %%
-study.table("claims_language", ledger.table("language"), f"Language models. {caption}", origin)
+show("claims_language", of_the_paper.query("topic == 'language'"), "Language models.")
 
 # %% [markdown]
 # ## Curvature, the bound and the estimators
 #
-# From notebooks [3](03_hessian_directions.ipynb), [4](04_bound_evaluation.ipynb) and
-# [7](07_spectrum_estimators.ipynb). The paper does not say at which step it measures its gaps; since its weight
-# decay has not yet generalised, we read both at LIHR's last step. It gives its errors of estimation with no spread and no size, so they hold here
-# up to five times its figure. Read C2 and C3 beside notebook 3's control, which shows how much of each ratio is
-# left once the model's confidence is taken out.
+# These come from notebooks [3](03_hessian_directions.ipynb), [4](04_bound_evaluation.ipynb),
+# [7](07_spectrum_estimators.ipynb) and [8](08_sharpness_and_generalization.ipynb). The paper does not say at which step it
+# measures its gaps. Its weight decay has not yet generalised there, so we read both at LIHR's last step. It gives its errors of
+# estimation with no spread and no size, so we allow five times its figure. Kendall's $\tau$ is a rank correlation, from −1 to 1,
+# and its interval comes from resampling the models.
 
 # %%
-study.table("claims_curvature", ledger.table("curvature"), f"Curvature. {caption}", origin)
+curvature = of_the_paper.query("topic in ['curvature', 'sharpness']")
+show("claims_curvature", curvature, "Curvature.")
 
 # %% [markdown]
-# ## Sharpness and generalisation
+# ## The poster's claims
 #
-# From [notebook 8](08_sharpness_and_generalization.ipynb). The poster's models were large and had
-# converged, and ours are small and caught while they grok. A verdict says whether its conclusion carries
-# over to them. We count a $\tau$ of up to 0.3 as no good correlation. S3 says little where the models only guess out of
-# domain, so see the range of their errors in that notebook.
+# The poster of Andriushchenko et al. (2023) asks whether sharpness predicts generalisation. Its claims are not the
+# paper's, and are counted apart. Its models were large and had finished learning, with held-out errors of up to 37%, so the
+# gate allows ours 10 points more. We count a $\tau$ of up to 0.3 as no good correlation.
 
 # %%
-study.table("claims_sharpness", ledger.table("sharpness"), f"Sharpness. {caption}", origin)
+show("claims_poster", ledger[ledger["made_in"] == "poster"], "The poster's claims.")
+
+# %% [markdown]
+# ## Where another reading would change a verdict
+#
+# The paper leaves some choices open. These are the rows where another choice, made at the same size, gives another verdict.
+# We picked "95%", and the log scale for the curvature rows, after seeing results. The download has every row of the ledger.
+
+# %%
+whole = everything[(everything["task"] == "all") & everything["stopped_by"].isna()]
+both = whole.merge(
+    ledger[["claim", "profile", "verdict"]], on=["claim", "profile"], suffixes=["", "_given"]
+)
+changed = both[both["verdict"] != both["verdict_given"]]
+shown = {
+    "Claim": changed["claim"],
+    "Verdict": changed["verdict_given"],
+    "Reading": changed["reading"],
+}
+shown |= {"Would be": in_words(changed), "Ours, so read": changed["text"]}
+study.table("ledger", everything, "Other readings.", origin, pd.DataFrame(shown))
 
 # %% [markdown]
 # ## Something to try
 #
-# - Fill a "not run": [Evidence](../docs/evidence.md) has the commands and their costs.
-# - Run the other notebooks with `{"seeds": [0, 1, 2, 3, 4]}`, and then this one. Which rows stop being
-#   inconclusive?
-# - Disagree with the rule: it is one short file, `lihr_utils/claims/rule.py`.
+# Check a row yourself. This cell gets T1 from the runs alone. Put `"nso"` in the place of `"weight_decay"` to get T4.
+
+# %%
+paper = study.published("paper")
+seeds = paper.profile.ablation_seeds
+ours, baseline = (
+    paper.runs("add", m, seeds, stored_only=True) for m in ("lihr_rand", "weight_decay")
+)
+print(lihr.compare(ours, baseline))
+
+# %% [markdown]
+# - Look at `everything[everything["claim"] == "T10"]`. Does the verdict depend on the task, or on the size?
+# - Give a "not tested" row a fairer test: [Evidence](../docs/evidence.md) has the commands.
+# - Disagree with us. The gate and the rule are two short files, `gate.py` and `rule.py` in `lihr_utils/claims/`.

@@ -1,236 +1,349 @@
 import math
-from types import SimpleNamespace
+from functools import cache
 
 import pandas as pd
 import pytest
+from helpers import published
 
-from lihr_utils.claims.ledger import TOPICS, Row, effects_plot
-from lihr_utils.claims.rule import Band, Claim, Direction, Effect
+import lihr_utils as lihr
+from lihr_utils.claims import evidence as evidence_module
+from lihr_utils.claims.evidence import Evidence, tabled
+from lihr_utils.claims.ledger import TOPICS, judge, rows
+from lihr_utils.claims.rule import Band, Claim, Direction, Effect, verdict
+from lihr_utils.cli.planning import demand_of
+from lihr_utils.cli.sources import notebook_sources
 from lihr_utils.profiles import load_profile
-from lihr_utils.study.intervals import PERCENT, Finding, over_seeds
-from lihr_utils.study.paper import paper_mean, paper_tasks
+from lihr_utils.study.intervals import Finding, over_seeds
 
 CLAIMS = {claim.name: claim for topic in TOPICS.values() for claim in topic.claims()}
+ON_TOY_PROBLEMS = {"C9", "C10", "C11", "S4", "S5"}
+profile_of = cache(load_profile)
 
 
-def run(steps, status="censored", fitted=None, seed=0, **last):
-    """A run that groks at `steps`, or never if that is None. `last` is its last evaluation."""
-    return SimpleNamespace(
-        steps_to=lambda accuracy, split="test": steps if split == "test" else fitted,
-        status=status,
-        settings={"max_steps": 1000, "seed": seed},
-        record={"outcome": {"steps": 50 if status == "diverged" else steps or 1000}},
-        history=pd.DataFrame([last]),
-    )
+def as_in_the_paper(settings):
+    """A run's results, taken from the paper's tables and text."""
+    task, method = settings["task"], settings["method"]
+    steps = tabled(task, method, 4)[0]
+    if method == "lihr_rand" and settings["alpha"] == 0.4:
+        steps = tabled(task, method, 7, 0.4)[0]
+    percent = pd.Series([tabled(task, method, table)[0] for table in (2, 5)]).mean()
+    row = dict.fromkeys(["steps", "steps_to_95", "steps_to_99"], steps)
+    row |= dict.fromkeys(["test_acc", "all_acc"], percent / 100)
+    row |= {"steps_to_fit": steps / 2.3, "ood_acc": tabled(task, method, 6)[0] / 100}
+    return row | {"train_acc": 1.0, "best_train_acc": 1.0, "status": "grokked"}
+
+
+class MadeUpStudy:
+    """Its runs end as in the paper, but for what `changes(settings)` returns. None is "not run"."""
+
+    overrides = None
+
+    def __init__(self, profile="paper", changes=lambda settings: {}):
+        self.profile, self.changes, self.asked = profile_of(profile), changes, set()
+
+    def runs(self, task, arm, seeds, stored_only):
+        assert stored_only
+        found = []
+        for config in (self.profile.config(task, arm.method, s, **arm.changes) for s in seeds):
+            own = self.changes(config.settings)
+            self.asked |= set() if own is None else {config.run_id}
+            row = {"arm": arm.label, "task_title": task, "partners": None, "group": None}
+            row |= config.settings | as_in_the_paper(config.settings)
+            found.append(row | ({"status": "not run"} if own is None else own))
+        return pd.DataFrame(found)
+
+    def measure(self, measure, runs, stored_only, direction=None, **_):
+        assert stored_only
+        method = runs["method"]
+        bound = method.map({"weight_decay": 0.53, "nso": 0.06 / 0.86, "lihr_rand": 0.06})
+        row = {"gap": method.map({"weight_decay": 1.28, "lihr_rand": 0.01}), "each_w": bound}
+        row |= {"trace": 4.8, "loss": 9.8} if direction == "different" else {"trace": 1, "loss": 1}
+        row |= {"trace_stderr": 0, "loss_stderr": 0, "all_seconds": 10, "coreset_seconds": 1}
+        row |= {"compression": 1.38, "all_trace": 1, "coreset_trace": 1.02, "train_loss": 0}
+        row |= dict.fromkeys(["worst_inf_normalised", "trace_train", "error"], runs["seed"])
+        return runs.assign(**row)
+
+
+@pytest.fixture
+def made_up(monkeypatch):
+    monkeypatch.setattr(evidence_module, "accuracies", lambda runs: runs)
+    return lambda *arguments, **named: Evidence(MadeUpStudy(*arguments, **named))
+
+
+def only(method, **results):
+    return lambda settings: results if settings["method"] == method else {}
 
 
 def finding(mean, low, high):
-    return Finding(mean, mean, low, high, 3)
-
-
-def test_a_missing_value_decides_nothing():
-    found = over_seeds([0.5, math.nan, 0.5])
-    assert found.text(PERCENT) == "undetermined (3 seeds)"
-    assert {test.judge(found) for test in (Effect(0.5), Direction(), Band(0, 1))} == {
-        "inconclusive"
-    }
-
-
-@pytest.mark.parametrize(
-    ("test", "found", "verdict"),
-    [
-        (Effect(0.6), (0.46, 0.01, 0.9), "reproduced"),
-        (Effect(0.6), (0.89, 0.8, 1.0), "reproduced"),
-        (Effect(0.6), (0.91, 0.8, 1.0), "same direction"),
-        (Effect(0.6), (0.44, 0.3, 0.58), "same direction"),
-        (Effect(0.6), (0.6, -0.01, 1.2), "inconclusive"),
-        (Effect(0.6), (0.1, -0.1, 0.31), "inconclusive"),
-        (Effect(0.6), (0.1, -0.1, 0.29), "not reproduced"),
-        (Effect(0.6), (0.0, 0.0, 0.0), "not reproduced"),
-        (Effect(-0.6), (-0.5, -0.9, -0.1), "reproduced"),
-        (Effect(-0.6), (0.5, 0.1, 0.9), "not reproduced"),
-        (Effect(5, none=1), (2.0, 1.1, 2.9), "same direction"),
-        (Effect(5, none=1), (1.5, 0.9, 2.1), "not reproduced"),
-        (Direction(), (0.2, 0.1, 0.3), "reproduced"),
-        (Direction(), (0.1, -0.1, 0.3), "inconclusive"),
-        (Direction(-1), (0.2, 0.1, 0.3), "not reproduced"),
-        (Band(0.5, 2), (1.0, 0.6, 1.4), "reproduced"),
-        (Band(0.5, 2), (1.8, 1.5, 2.1), "inconclusive"),
-        (Band(0.5, 2), (0.2, 0.0, 0.4), "not reproduced"),
-    ],
-)
-def test_the_stated_rule(test, found, verdict):
-    assert test.judge(finding(*found)) == verdict
-
-
-@pytest.mark.parametrize("claim", CLAIMS.values(), ids=CLAIMS)
-def test_a_reduced_size_never_earns_reproduced(claim):
-    for value in (getattr(claim.test, "claimed", 0), -1, 1):
-        found = finding(value, value, value)
-        if claim.test.judge(found) == "reproduced":
-            assert claim.verdict(found, "small") == "same direction"
-            assert (claim.verdict(found, "paper") == "reproduced") == claim.like_for_like
-            return
-    pytest.fail("nothing could reproduce this claim")
-
-
-@pytest.mark.parametrize(
-    ("name", "text"),
-    [
-        ("T1", "55% (the other takes 124% more)"),  # 6,700 and 15,000
-        ("T9", "42% (the other takes 72% more)"),
-        ("T11", "40% (the other takes 76% more)"),
-        ("T14", "44% (the other takes 85% more)"),
-        ("L1", "16.9"),
-        ("L6", "28.1"),
-    ],
-)
-def test_what_the_papers_tables_give(name, text):
-    assert CLAIMS[name].tables == text
-
-
-class Size:
-    """Stands for a profile's evidence, with these steps by method, partners and seed."""
-
-    def __init__(self, name, steps):
-        self.name, self.steps, self.profile = name, steps, SimpleNamespace(ablation_seeds=None)
-
-    def runs(self, task, arm, seeds=None):
-        own = self.steps[arm.method, arm.changes.get("partners")]
-        return [run(steps, seed=seed) for seed, steps in enumerate(own)]
-
-    def find(self, measure, **reading):
-        try:
-            return measure(self, **reading)
-        except KeyError:
-            return None
-
-
-def test_a_row_pairs_seeds_prefers_the_full_size_and_names_what_would_change_it():
-    plain = {("weight_decay", None): [1000, 500, 800]}
-    paper = Size("paper", plain | {("lihr_rand", None): [400, 210, 300]})
-    small = {("lihr_rand", None): [990, 510, 800], ("lihr_rand", "orbit"): [500, 250, 400]}
-    small = Size("small", plain | small)
-    cells = Row(CLAIMS["T1"], [paper, small]).cells()
-    assert cells["Ours at paper"] == "60% (54% to 65%; 3 seeds)"
-    assert cells["Verdict"] == "reproduced, at paper"
-    assert cells["Other readings"] == (
-        "At small: not reproduced. At small, with whole-orbit partners, which leak: "
-        "same direction, 50% (50% to 50%; 3 seeds)."
+    return Finding(
+        mean, mean, low, high, 3, inner=(0.8 * low + 0.2 * mean, 0.8 * high + 0.2 * mean)
     )
-    assert Row(CLAIMS["T1"], [paper]).other_readings[0].startswith("Not tried with whole-orbit")
-    nothing = Size("paper", {})
-    assert Row(CLAIMS["T1"], [nothing, small]).cells()["Verdict"] == "not reproduced, at small"
-    assert Row(CLAIMS["T1"], [nothing, Size("small", plain)]).cells()["Verdict"] == "not run"
 
 
-class AsInThePaper:
-    """Evidence whose runs and measurements, under both seeds, are the paper's own figures."""
+@pytest.mark.parametrize(
+    ("test", "found", "sign", "size", "at_its_own_setting", "elsewhere"),
+    [
+        (Effect(0.6), (0.46, 0.01, 0.9), "same", "similar", "reproduced", "agrees"),
+        (Effect(0.6), (0.89, 0.8, 1.0), "same", "similar", "reproduced", "agrees"),
+        (Effect(0.6), (0.91, 0.8, 1.0), "same", "larger", "same direction", "agrees"),
+        (Effect(0.6), (0.44, 0.3, 0.58), "same", "smaller", "same direction", "agrees"),
+        (Effect(0.6), (0.2, 0.1, 0.29), "same", "much smaller", "much smaller", "disagrees"),
+        (Effect(0.6), (0.1, -0.1, 0.29), "unclear", "much smaller", "much smaller", "disagrees"),
+        (Effect(0.6), (0.1, -0.1, 0.31), "unclear", "unclear", "inconclusive", "inconclusive"),
+        (Effect(0.6), (0.6, -0.01, 1.2), "unclear", "unclear", "inconclusive", "inconclusive"),
+        (Effect(-0.6), (-0.5, -0.9, -0.1), "same", "similar", "reproduced", "agrees"),
+        (Effect(-0.6), (0.5, 0.1, 0.9), "opposite", None, "not reproduced", "disagrees"),
+        (Effect(5, none=1), (2.0, 1.1, 3.1), "same", "smaller", "same direction", "agrees"),
+        (Effect(0.15, 0, 0.1), (0, -0.11, 0.11), "tie", "unclear", "not reproduced", "disagrees"),
+        (Effect(0.05, 0, 0.1), (0, -0.1, 0.1), "unclear", "unclear", *["inconclusive"] * 2),
+        (Direction(), (0.2, 0.1, 0.3), "same", None, "reproduced", "agrees"),
+        (Direction(-1), (0.2, 0.1, 0.3), "opposite", None, "not reproduced", "disagrees"),
+        (Direction(1, 0.1), (0, -0.12, 0.12), "tie", None, "not reproduced", "disagrees"),
+        (Direction(1, 0.1), (0, -0.13, 0.13), "unclear", None, "inconclusive", "inconclusive"),
+        (Band(0.5, 2), (1.0, 0.6, 1.4), None, "inside", "reproduced", "agrees"),
+        (Band(0.5, 2), (1.8, 1.5, 2.1), None, "unclear", "inconclusive", "inconclusive"),
+        (Band(0.5, 2), (0.2, 0.0, 0.4), None, "outside", "not reproduced", "disagrees"),
+    ],
+)
+def test_the_stated_rule(test, found, sign, size, at_its_own_setting, elsewhere):
+    assert test.judge(finding(*found)) == (sign, size)
+    assert verdict(sign, size, own_setting=True) == at_its_own_setting
+    assert verdict(sign, size, own_setting=False) == elsewhere
 
-    profile = load_profile("paper")
-    sizes = profile.curvature
 
-    def runs(self, task, arm, seeds=None):
-        if task in paper_tasks(4):
-            steps = paper_mean(4, task, arm.method)
-            if alpha := arm.changes.get("alpha") or (arm.label == "α = 1" and 1.0):
-                steps = paper_mean(7, task, "lihr_rand", alpha)
-            return [run(steps, fitted=steps / 2.3, seed=seed) for seed in (0, 1)]
-        share = (paper_mean(2, task, arm.method) or paper_mean(5, task, arm.method) or 0) / 100
-        gap = {"shortest_distance": 0.29, "triangle_count": 0.43}.get(task, 0)
-        return [run(None, test_acc=share, train_acc=share + gap)] * 2
+@pytest.mark.parametrize("values", [[0.5], [0.5, math.nan, 0.5], [0.5, 0.5, (0.5, 1)]])
+def test_one_seed_a_missing_value_or_a_bound_decides_nothing(values):
+    for test in (Effect(0.5), Direction(), Band(0, 1)):
+        assert verdict(*test.judge(over_seeds(values)), True) == "inconclusive"
 
-    def values(self, measure, runs, steps=None, /, direction=None, **_):
-        # The runs on a + b are told apart by their steps in Table 4.
-        gap, bound = {15000: (1.28, 0.53), 8300: (0, 0.06 / 0.86), 6700: (0.01, 0.06)}.get(
-            runs[0].steps_to(0.99), (0, 0)
-        )
-        row = {"gap": gap, "each_w": bound, "compression": 1.38}
-        row |= {"trace": 4.8, "loss": 9.8} if direction == "different" else {"trace": 1, "loss": 1}
-        row |= {"trace_stderr": 0, "loss_stderr": 0, "all_seconds": 10, "coreset_seconds": 1}
-        return pd.DataFrame([row] * 2)
+
+def made_up_claim(task, tested="lihr_rand", scored="steps_to_99", **changes):
+    """A claim whose finding is just what it says, so that only the gate can stop it."""
+
+    def measure(evidence):
+        evidence.runs(task, lihr.Arm(tested, **changes), "tested", scored)
+        evidence.runs(task, lihr.Arm("weight_decay"), "baseline", scored)
+        return over_seeds([9, 10, 11])
+
+    return Claim("X1", "Made up", "10", Effect(10), measure, "{:.0f}")
+
+
+ON_ADD, ON_TEXT = made_up_claim("add"), made_up_claim("text_add", scored="all_acc")
+GATE = {
+    "fit": (ON_TEXT, "small", "lihr_rand", "train_acc", 0.95, 0.949),
+    "fit, at any step": (ON_ADD, "small", "lihr_rand", "best_train_acc", 0.95, 0.949),
+    "regime, above": (ON_TEXT, "small", "weight_decay", "all_acc", 0.839, 0.841),
+    "regime, below": (ON_TEXT, "paper", "weight_decay", "all_acc", 0.641, 0.639),
+    "regime, faster": (ON_ADD, "paper", "weight_decay", "steps_to_99", 7500, 7400),
+    "regime, slower": (ON_ADD, "paper", "weight_decay", "steps_to_99", 30000, 30100),
+    "regime, censored": (ON_ADD, "paper", "weight_decay", "steps_to_99", 15000, math.nan),
+    "rate, above": (ON_ADD, "small", "lihr_rand", "lr", 1e-3, 1.1e-3),
+    "rate, below": (ON_ADD, "paper", "weight_decay", "lr", 1e-4, 0.9e-4),
+    "forced, out of domain": (
+        made_up_claim("text_add", scored="ood_acc"),
+        *("small", "lihr_rand", "group", "lifted", "literal"),
+    ),
+    "forced, leak-free": (
+        made_up_claim("text_add", "data_aug", "all_acc"),
+        *("paper", "data_aug", "partners", "orbit", "train"),
+    ),
+    "forced, no room": (
+        made_up_claim("max_flow", scored="test_acc"),
+        *("small", "weight_decay", "test_acc", 0.949, 0.951),
+    ),
+}
+
+
+@pytest.mark.parametrize("case", GATE)
+def test_each_condition_of_the_gate_stops_a_made_up_claim(made_up, case):
+    claim, profile, method, column, passes, fails = GATE[case]
+    passed = judge(claim, made_up(profile, only(method, **{column: passes})))
+    assert passed["verdict"] == {"paper": "reproduced", "small": "agrees"}[profile]
+    assert passed["reason"] is None
+    stopped = judge(claim, made_up(profile, only(method, **{column: fails})))
+    assert (stopped["verdict"], stopped["stopped_by"]) == ("not tested", case.split(",")[0])
+    assert (stopped["sign"], stopped["size"], stopped["ours"]) == (None, None, 10)
+
+
+def test_a_stopped_row_gives_a_reason_for_each_condition(made_up):
+    def changes(settings):
+        return {"train_acc": 0.02} if settings["method"] == "lihr_rand" else {"all_acc": 0.99}
+
+    assert judge(ON_TEXT, made_up("small", changes))["reason"] == (
+        "LIHR-RAND on text_add as text gets only 2% of its training set right. "
+        "Weight decay on text_add as text scores 99%, and the paper's 74%. "
+        "Weight decay on text_add as text scores 99.0%, which leaves no room for the gain."
+    )
+
+
+def test_at_the_papers_own_setting_a_failure_to_fit_is_a_result(made_up):
+    assert judge(ON_TEXT, made_up("paper", only("lihr_rand", train_acc=0.02)))["reason"] is None
+
+
+def test_the_posters_claims_need_models_that_have_finished_learning(made_up):
+    for accuracy, stopped_by in [(0.53, None), (0.52, "regime")]:
+        evidence = made_up("paper", lambda _, accuracy=accuracy: {"test_acc": accuracy})
+        assert judge(CLAIMS["S1"], evidence)["stopped_by"] == stopped_by
 
 
 WITH_A_FIGURE = [
-    n for n, c in CLAIMS.items() if isinstance(c.test, Effect) and n not in ("T13", "L10")
+    name
+    for name, claim in CLAIMS.items()
+    if isinstance(claim.test, Effect) and name not in ("T13", "L8", "L9")  # in no table
 ]
 
 
 @pytest.mark.parametrize("name", WITH_A_FIGURE)
-def test_the_papers_own_figures_reproduce_its_claim(name):
-    claim = CLAIMS[name]
-    found = claim.measure(AsInThePaper())
-    # Over several tasks, our geometric mean lies a little above the paper's arithmetic one.
-    assert found.least == pytest.approx(claim.test.claimed, abs=0.05 if name[0] == "T" else 1e-6)
+def test_the_papers_own_figures_give_its_claim(made_up, name):
+    evidence = made_up()
+    for claim in [CLAIMS[name], *CLAIMS[name].by_task.values()]:
+        found = judge(claim, evidence)
+        # Over several comparisons, our geometric mean lies a little off the arithmetic one.
+        slack = 0.15 if name == "T14" else 0.05 if name[0] == "T" else 1e-6
+        assert found["ours"] == pytest.approx(claim.test.claimed, abs=slack)
+        assert found["verdict"] in ("reproduced", "agrees") or found["stopped_by"] in (
+            "spread",
+            "forced",
+        )
 
 
 @pytest.mark.parametrize(
-    ("cpu", "text"), [("One", "10% (10% to 10%; 2 seeds)"), ("Other", "undetermined (2 seeds)")]
+    ("name", "claimed"),
+    [("T1", 1 - 6700 / 15000), ("T9", 0.416), ("T14", 0.444), ("L1", 16.867), ("L15", 25.467)],
 )
-def test_times_are_compared_on_one_kind_of_cpu_alone(cpu, text):
-    def runs(task, arm):
-        name, seconds = (cpu, 11) if arm.method == "data_aug" else ("One", 10)
-        record = {"machine": {"hardware": name}, "earlier_machines": []}
-        return [SimpleNamespace(record=record, _cost={"cpu_seconds": seconds})] * 2
-
-    assert CLAIMS["L12"].measure(SimpleNamespace(runs=runs)).text(PERCENT) == text
+def test_what_the_papers_tables_give(name, claimed):
+    assert CLAIMS[name].test.claimed == pytest.approx(claimed, abs=1e-3)
 
 
-def test_a_reading_without_the_quadratics_is_offered_where_other_tasks_remain():
-    def runs(task, arm, seeds=None):
-        return [run(800 if arm.method == "nso" else None if task == "quad" else 200)]
-
-    evidence, name = SimpleNamespace(runs=runs), "the quadratics left out"
-    claim = CLAIMS["T9"]
-    assert claim.measure(evidence).least == -math.inf
-    assert claim.measure(evidence, **claim.readings[name]).least == pytest.approx(0.75)
-    assert [name in CLAIMS[other].readings for other in ("T1", "T15", "T18")] == [0, 0, 1]
+def test_a_headline_is_also_given_with_the_other_denominator():
+    assert CLAIMS["T9"].says.endswith("the other takes 72% more")
 
 
-@pytest.mark.parametrize(("reading", "gain"), [("arithmetic alone", 25.47), ("graphs alone", 8.27)])
-def test_a_gain_splits_by_the_kind_of_task(reading, gain):
-    found = CLAIMS["L1"].measure(AsInThePaper(), **CLAIMS["L1"].readings[reading])
-    assert found.least == pytest.approx(gain, abs=0.01)  # from Table 2 of the paper
+def test_a_difference_within_the_papers_own_deviations_is_not_judged(made_up):
+    assert judge(CLAIMS["T18"], made_up())["stopped_by"] == "spread"
+    # 12,000 ± 1,000 against 14,000 ± 5,000, and 47,000 ± 2,000 against 76,000 ± 4,000
+    by_task = CLAIMS["T18"].by_task
+    assert (by_task["sub"].within_spread, by_task["quad_asym"].within_spread) == (True, False)
 
 
-def test_the_closed_gap_is_a_mean_over_both_methods_and_tasks():
-    def runs(task, arm):
-        held_out = {"weight_decay": 0.5, "dropout": 0.52, "sam": 0.56}[arm.method]
-        train = 0.98 if (task, arm.method) == ("triangle_count", "sam") else 1
-        return [run(None, train_acc=train, test_acc=held_out)] * 2
+def test_the_extra_seeds_count_if_both_arms_have_them_all(made_up):
+    extra = profile_of("small").ablation_seeds
+    assert judge(CLAIMS["T4"], made_up("small"))["count"] == len(extra) > 3
+    for missing, count in [(extra[-1], 3), (0, None)]:
 
-    assert CLAIMS["L14"].measure(SimpleNamespace(runs=runs)).least == pytest.approx(4.5)
+        def changes(settings, missing=missing):
+            return None if (settings["method"], settings["seed"]) == ("nso", missing) else {}
 
-
-def test_a_band_is_stated_in_its_row():
-    claim = Claim("X1", "Error", "2%", Band(-math.inf, 0.1), lambda _: None, PERCENT)
-    assert Row(claim, [Size("paper", {})]).cells()["Claim"] == "X1. Error (holds up to 10%)"
+        assert judge(CLAIMS["T4"], made_up("small", changes)).get("count") == count
 
 
 @pytest.mark.parametrize(
-    ("found", "marks"),
+    ("on_the_orbit", "outcome", "note"),
     [
-        ((0.5, 0.5, 0.2, 0.8), {("o", 0.5, "filled")}),
-        ((0.5, 0.5, -3, 0.8), {("o", 0.5, "filled"), ("<", -1, "open")}),
-        ((2.5, 2.5, 1, 4), {(">", 2, "filled"), (">", 2, "open")}),
-        ((0.5, 3, 0.2, 3), {(">", 0.5, "filled"), (">", 2, "open")}),
-        ((-2, 3, -9, 3), {("<", -1, "open"), (">", 2, "open")}),
+        (
+            {},
+            "reproduced",
+            "Leak-free LIHR-MAX misses 99% on quad, so the whole orbit is used there.",
+        ),
+        (None, "inconclusive", None),
     ],
 )
-def test_the_figure_marks_what_its_edge_cuts_off(found, marks):
-    sizes = [Size("paper", {}), Size("small", {})]
-    row = Row(Claim("X1", "Gain", "1", Effect(1), lambda _: Finding(*found, 3), PERCENT), sizes)
-    ledger = SimpleNamespace(rows=lambda: [row], sizes=sizes)
-    assert marks == {
-        (line.get_marker(), *line.get_xdata(), "open" if line.get_mfc() == "white" else "filled")
-        for line in effects_plot(ledger).axes[0].lines
-        if line.get_marker() != "None"
-    }
+def test_where_leak_free_lihr_fails_the_whole_orbit_is_judged(made_up, on_the_orbit, outcome, note):
+    def changes(settings):
+        if settings["seed"] > 2:
+            return None
+        if settings.get("partners") == "orbit":
+            return on_the_orbit if settings["task"] == "quad" else {"steps_to_99": 1}
+        fails = (settings["task"], settings["method"]) == ("quad", "lihr_max")
+        return {"steps_to_99": math.nan, "steps": 80000} if fails else {}
+
+    evidence = made_up("paper", changes)
+    found = judge(CLAIMS["T9"], evidence)
+    assert (found["verdict"], found["reason"]) == (outcome, note)
+    most = 1 - (5300 / 8300 * 5300 / 9500 * 80000 / 54000) ** (1 / 3)
+    assert judge(CLAIMS["T9"], evidence, partners="train")["at_most"] == pytest.approx(most)
 
 
-def test_the_figure_draws_no_interval_for_what_is_undetermined():
-    sizes, unknown = [Size("paper", {}), Size("small", {})], over_seeds([math.nan] * 3)
-    row = Row(Claim("X1", "Gain", "1", Effect(1), lambda _: unknown, PERCENT), sizes)
-    (axes,) = effects_plot(SimpleNamespace(rows=lambda: [row], sizes=sizes)).axes
-    assert [text.get_text() for text in axes.texts] == ["undetermined"] * 2
-    assert [line.get_xdata()[0] for line in axes.lines] == [0, 1]  # the two guides
+def test_text_is_judged_on_the_whole_orbit_and_all_pairs_with_leak_free_beside_it(made_up):
+    def changes(settings):
+        return {"all_acc": 0.7} if settings.get("partners") == "train" else {"test_acc": 0.0}
+
+    found = pd.DataFrame(rows(CLAIMS["L15"], [made_up("small", changes)], readings=True))
+    on_add = found[found["task"] == "text_add"].set_index("reading")["ours"]
+    assert on_add.to_dict() == pytest.approx({"as claimed": 25, "leak-free": -5})
+    assert found.loc[found["decides"], ["task", "reading", "verdict"]].values.tolist() == [
+        ["all", "as claimed", "agrees"]
+    ]
+
+
+@pytest.mark.parametrize(
+    ("at_paper", "at_small", "expected"),
+    [
+        ({}, {}, ("paper", "reproduced")),
+        (None, {}, ("small", "agrees")),
+        ({"steps_to_99": 1000}, {}, ("paper", "not tested")),
+        (None, None, ("small", "not run")),
+    ],
+)
+def test_the_largest_size_that_was_run_decides(made_up, at_paper, at_small, expected):
+    sizes = [made_up("paper", lambda _: at_paper), made_up("small", lambda _: at_small)]
+    (row,) = rows(CLAIMS["T1"], sizes, readings=False)
+    assert (row["profile"], row["verdict"]) == expected
+
+
+def test_the_closed_gap_is_a_mean_over_both_methods_and_tasks(made_up):
+    def changes(settings):
+        held_out = {"weight_decay": 0.5, "dropout": 0.52, "sam": 0.56}[settings["method"]]
+        unfit = (settings["task"], settings["method"]) == ("triangle_count", "sam")
+        return {"train_acc": 0.98 if unfit else 1, "test_acc": held_out}
+
+    assert judge(CLAIMS["L14"], made_up("paper", changes))["ours"] == pytest.approx(4.5)
+
+
+def timed(seconds, hardware, device):
+    run = lihr.Run.__new__(lihr.Run)
+    run._curve = [dict.fromkeys(["gradient_passes", "forward_passes", "wall_seconds"], 0)]
+    run._curve[0]["cpu_seconds"], run.record = seconds, {"machine": {"device": device}}
+    return {"run": run, "hardware": hardware}
+
+
+@pytest.mark.parametrize(
+    ("hardware", "device", "added"),
+    [("One", "cpu", 0.1), ("Other", "cpu", math.nan), ("One", "cuda", math.nan)],
+)
+def test_times_are_compared_on_one_kind_of_cpu_alone(made_up, hardware, device, added):
+    runs = {"data_aug": timed(11, hardware, device), "weight_decay": timed(10, "One", device)}
+    found = judge(CLAIMS["L12"], made_up("small", lambda settings: runs[settings["method"]]))
+    assert found["ours"] == pytest.approx(added, nan_ok=True)
+
+
+def test_every_run_that_a_verdict_needs_is_planned_by_a_notebook(made_up, tmp_path):
+    profile = profile_of("paper")
+    seeds = {*profile.seeds, *profile.curvature.population_seeds}
+    evidence = made_up("paper", lambda own: timed(1, "", "cpu") if own["seed"] in seeds else None)
+    for name in CLAIMS.keys() - ON_TOY_PROBLEMS:
+        judge(CLAIMS[name], evidence)
+    parameters = {"profile": "paper", "overrides": {}, "train": False, "results": tmp_path}
+    parameters |= {"device": "cpu", "workers": 1, "fresh_since": 0.0, "backend": "local"}
+    planned = set()
+    for source in notebook_sources():
+        planned |= demand_of(source, parameters).runs.keys()
+    assert len(evidence.study.asked) > 250
+    assert evidence.study.asked - planned == set()
+
+
+def test_the_published_ledger_is_what_the_committed_records_give(tmp_path):
+    study = lihr.Study("smoke", train=False, results=tmp_path).published("small")
+    found, stored = lihr.ledger(study), published("ledger").query("decides")
+    assert list(found["claim"]) == list(CLAIMS)
+    assert "not run" not in set(found["verdict"])
+    stale = "run `lihr publish --profile small --only 11`"
+    assert list(found["verdict"]) == list(stored["verdict"]), stale
+    for column in ("paper", "ours", "low", "high", "at_least", "at_most"):
+        expected = pytest.approx(list(stored[column]), rel=1e-3, abs=1e-6, nan_ok=True)
+        assert list(found[column]) == expected, stale
+
+
+def test_the_ledger_needs_a_study():
+    with pytest.raises(ValueError, match="study='small': must be a Study"):
+        lihr.ledger("small")

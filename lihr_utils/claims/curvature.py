@@ -1,8 +1,9 @@
 """The paper's claims about the Hessian, its bound and its estimators."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import pandas as pd
 from torch import Tensor
@@ -12,27 +13,19 @@ from lihr_utils.claims.rule import Band, Claim, Effect
 from lihr_utils.curvature.estimate import Estimate
 from lihr_utils.curvature.spectrum import slq
 from lihr_utils.curvature.traces import hutchinson, hutchpp
-from lihr_utils.report.summaries import last_step
-from lihr_utils.report.toy_problems import wishart_matrices
-from lihr_utils.runs import measures
-from lihr_utils.study.grid import Arm
-from lihr_utils.study.intervals import (
-    PERCENT,
-    TIMES,
-    Finding,
-    over_seeds,
-    positive_over_seeds,
-    signed,
-)
+from lihr_utils.study.arms import METHOD_LABELS, Arm
+from lihr_utils.study.experiments import wishart_matrices
+from lihr_utils.study.intervals import Finding, over_seeds, positive_over_seeds
 
-NUMBER, FINE_PERCENT = signed("{:.2f}"), signed("{:.2%}")
+_TIMES, _PERCENT, _NUMBER = "{:.1f}×", "{:.0%}", "{:.2f}"
 _PROBE_SEEDS, _ITERATIONS = 10, 100
 _ONE_DRAW = 5
 """The paper's errors are single draws at a size that it does not give, so allow this factor."""
 
 
-def _column(frame: pd.DataFrame, name: str) -> pd.Series:
-    return frame.reindex(columns=[name])[name]
+def _small_llamas(evidence: Evidence, method: str) -> pd.DataFrame:
+    arm = Arm(method, METHOD_LABELS[method], **evidence.profile.small_llama)
+    return evidence.runs(evidence.profile.ood_tasks[0], arm, "baseline")
 
 
 def _direction_ratio(
@@ -43,64 +36,50 @@ def _direction_ratio(
     normalised: bool = False,
     on_log_scale: bool = True,
 ) -> Finding:
-    profile = evidence.profile
-    runs = evidence.runs(profile.ood_tasks[0], Arm("sam", **profile.small_llama))
-    settings = evidence.sizes.direction_settings | {
-        "alpha": evidence.sizes.measure_alpha,
-        "normalised": normalised,
-    }
+    runs, sizes = _small_llamas(evidence, "sam"), evidence.sizes
+    settings = {**sizes.direction_settings, "alpha": sizes.measure_alpha, "normalised": normalised}
     top, bottom = (
-        evidence.values(
-            measures.along_direction, runs, [step] * len(runs), direction=each, **settings
-        )
+        evidence.values("along_direction", runs, at=step, direction=each, **settings)
         for each in ("different", direction)
     )
-    clear_of_zero = _column(bottom, quantity) > 2 * _column(bottom, f"{quantity}_stderr")
-    ratios = list((_column(top, quantity) / _column(bottom, quantity)).where(clear_of_zero))
+    clear_of_zero = bottom[quantity] > 2 * bottom[f"{quantity}_stderr"]
+    ratios = list((top[quantity] / bottom[quantity]).where(clear_of_zero))
     # A trace can be negative.
-    return over_seeds(ratios) if quantity == "trace" else positive_over_seeds(ratios, on_log_scale)
+    return positive_over_seeds(ratios, on_log_scale and quantity != "trace")
 
 
-def _bound(evidence: Evidence, method: str, name: str, equal_steps: bool = False) -> pd.Series:
-    runs, lihr = (evidence.runs("add", Arm(each)) for each in (method, "lihr_rand"))
-    steps = (
-        [min(map(last_step, two)) for two in zip(runs, lihr, strict=True)] if equal_steps else None
-    )
-    return _column(
-        evidence.values(measures.bounds, runs, steps, **evidence.sizes.bound_settings), name
-    )
+def _bound(
+    evidence: Evidence, method: str = "lihr_rand", equal_steps: bool = False
+) -> pd.DataFrame:
+    runs = evidence.runs("add", Arm(method), "baseline")
+    until = evidence.runs("add", Arm("lihr_rand"))["steps"] if equal_steps else None
+    runs = runs.assign(read_at=runs["steps"].clip(upper=until))
+    return evidence.values("bounds", runs, at="read_at", **evidence.sizes.bound_settings)
+
+
+def _smaller_gap(evidence: Evidence, equal_steps: bool = True) -> Finding:
+    plain = _bound(evidence, "weight_decay", equal_steps)
+    return over_seeds(list(plain["gap"] - _bound(evidence)["gap"]))
 
 
 def _lower_measure(
     other: str,
     evidence: Evidence,
-    reading: str = "each_w",
+    form: str = "each_w",
     equal_steps: bool = False,
     on_log_scale: bool = True,
 ) -> Finding:
-    lihr, baseline = (
-        _bound(evidence, "lihr_rand", reading),
-        _bound(evidence, other, reading, equal_steps),
-    )
-    return positive_over_seeds(list(lihr / baseline), on_log_scale).mapped(lambda left: 1 - left)
+    ratios = _bound(evidence)[form] / _bound(evidence, other, equal_steps)[form]
+    return positive_over_seeds(list(ratios), on_log_scale).mapped(lambda left: 1 - left)
 
 
-def _smaller_gap(evidence: Evidence, equal_steps: bool = True) -> Finding:
-    plain = _bound(evidence, "weight_decay", "gap", equal_steps)
-    return over_seeds(list(plain - _bound(evidence, "lihr_rand", "gap")))
+def _lihr_measure(evidence: Evidence, form: str = "each_w", on_log_scale: bool = True) -> Finding:
+    return positive_over_seeds(list(_bound(evidence)[form]), on_log_scale)
 
 
-def _lihr_measure(
-    evidence: Evidence, reading: str = "each_w", on_log_scale: bool = True
-) -> Finding:
-    return positive_over_seeds(list(_bound(evidence, "lihr_rand", reading)), on_log_scale)
-
-
-def _compression_ratio(
-    evidence: Evidence, reading: str = "each_w", on_log_scale: bool = True
-) -> Finding:
-    bound, measure = (_bound(evidence, "lihr_rand", name) for name in ("compression", reading))
-    return positive_over_seeds(list(bound / measure), on_log_scale)
+def _compression(evidence: Evidence, form: str = "each_w", on_log_scale: bool = True) -> Finding:
+    bounds = _bound(evidence)
+    return positive_over_seeds(list(bounds["compression"] / bounds[form]), on_log_scale)
 
 
 def _estimator(
@@ -109,41 +88,38 @@ def _estimator(
     def measure(evidence: Evidence) -> Finding:
         matrix = wishart_matrices(evidence.sizes.matrix_size)["Spiked Wishart"]
         values = [estimate(matrix, seed).value for seed in range(_PROBE_SEEDS)]
-        return over_seeds(
-            [abs(value / float(matrix.trace()) - 1) for value in values], "probe seed"
-        )
+        return over_seeds([abs(value / float(matrix.trace()) - 1) for value in values], "draw")
 
-    quantity = f"Error of the spiked matrix's trace: {title}"
+    quantity = f"Error in the spiked matrix's trace: {title}"
     band = Band(-math.inf, _ONE_DRAW * claimed)
     says = f"{100 * claimed:g}% (A.4)"
-    return Claim(name, quantity, says, band, measure, FINE_PERCENT, like_for_like=False)
+    return Claim(name, quantity, says, band, measure, "{:.2%}", like_for_like=False)
 
 
-def _coreset_ratio(evidence: Evidence, top: str, bottom: str) -> pd.Series:
-    profile = evidence.profile
-    runs = evidence.runs(profile.ood_tasks[0], Arm("weight_decay", **profile.small_llama))
-    frame = evidence.values(measures.spectra, runs, **evidence.sizes.spectrum_settings)
-    return _column(frame, top) / _column(frame, bottom)
+def _spectra(evidence: Evidence) -> pd.DataFrame:
+    runs = _small_llamas(evidence, "weight_decay")
+    return evidence.values("spectra", runs, **evidence.sizes.spectrum_settings)
+
+
+def _coreset_error(evidence: Evidence) -> Finding:
+    found = _spectra(evidence)
+    return over_seeds(list(abs(found["coreset_trace"] / found["all_trace"] - 1)))
 
 
 def _coreset_speed_up(evidence: Evidence, on_log_scale: bool = True) -> Finding:
-    ratios = _coreset_ratio(evidence, "all_seconds", "coreset_seconds")
-    return positive_over_seeds(list(ratios), on_log_scale)
+    found = _spectra(evidence)
+    return positive_over_seeds(list(found["all_seconds"] / found["coreset_seconds"]), on_log_scale)
 
 
 def claims() -> list[Claim]:
     on_a_small_llama = partial(Claim, like_for_like=False)
-    directions: dict[str, dict[str, object]] = {
-        "the whole orbit, as in Definition 2.5": {"direction": "orbit"},
+    directions: dict[str, dict[str, Any]] = {
+        "whole orbit": {"direction": "orbit"},
         "normalised logits": {"normalised": True},
     }
-    plain_mean = {"a plain mean over seeds": {"on_log_scale": False}}
-    readings: dict[str, Mapping[str, object]] = {
-        "(E H)₊": {"reading": "mean_w"},
-        "W − W₀": {"reading": "each_moved"},
-        **plain_mean,
-    }
-    at_the_end = {"weight decay at its own last step": {"equal_steps": False}}
+    plain_mean: dict[str, dict[str, Any]] = {"plain mean": {"on_log_scale": False}}
+    forms = {"(E H)₊": {"form": "mean_w"}, "W − W₀": {"form": "each_moved"}} | plain_mean
+    at_the_end = {"weight decay's last step": {"equal_steps": False}}
     ratio = "different-label over invariant, on a small Llama"
     return [
         on_a_small_llama(
@@ -152,8 +128,8 @@ def claims() -> list[Claim]:
             "Comparable (§2.2)",
             Band(0.5, 2),
             partial(_direction_ratio, "trace", 0),
-            TIMES,
-            readings=directions,
+            _TIMES,
+            directions,
         ),
         on_a_small_llama(
             "C2",
@@ -161,8 +137,8 @@ def claims() -> list[Claim]:
             "Up to 4.8× (Figure 3)",
             Effect(4.8, none=1),
             partial(_direction_ratio, "trace", None),
-            TIMES,
-            readings=directions,
+            _TIMES,
+            directions,
         ),
         on_a_small_llama(
             "C3",
@@ -170,8 +146,8 @@ def claims() -> list[Claim]:
             "Up to 9.8× (Figure 5)",
             Effect(9.8, none=1),
             partial(_direction_ratio, "loss", None),
-            TIMES,
-            readings={**directions, **plain_mean},
+            _TIMES,
+            directions | plain_mean,
         ),
         Claim(
             "C4",
@@ -179,8 +155,8 @@ def claims() -> list[Claim]:
             "1.28 against 0.01 (§3.2)",
             Effect(1.28 - 0.01),
             _smaller_gap,
-            NUMBER,
-            readings=at_the_end,
+            _NUMBER,
+            at_the_end,
         ),
         Claim(
             "C5",
@@ -188,8 +164,8 @@ def claims() -> list[Claim]:
             "0.53 to 0.06 (§3.2)",
             Effect(1 - 0.06 / 0.53),
             partial(_lower_measure, "weight_decay", equal_steps=True),
-            PERCENT,
-            readings={**readings, **at_the_end},
+            _PERCENT,
+            forms | at_the_end,
         ),
         Claim(
             "C6",
@@ -197,8 +173,8 @@ def claims() -> list[Claim]:
             "14% (§3.3)",
             Effect(0.14),
             partial(_lower_measure, "nso"),
-            PERCENT,
-            readings=readings,
+            _PERCENT,
+            forms,
         ),
         Claim(
             "C7",
@@ -206,17 +182,17 @@ def claims() -> list[Claim]:
             "Not vacuous (§3.3)",
             Band(-math.inf, 1),
             _lihr_measure,
-            NUMBER,
-            readings=readings,
+            _NUMBER,
+            forms,
         ),
         Claim(
             "C8",
             "Our simpler compression bound over that measure",
             "23× (§3.3)",
             Effect(23, none=1),
-            _compression_ratio,
-            TIMES,
-            readings=readings,
+            _compression,
+            _TIMES,
+            forms,
             like_for_like=False,
         ),
         _estimator(
@@ -236,11 +212,11 @@ def claims() -> list[Claim]:
         ),
         on_a_small_llama(
             "C12",
-            "Error of a coreset's trace, on a small Llama",
+            "Error in a coreset's trace, on a small Llama",
             "2% (A.4)",
             Band(-math.inf, _ONE_DRAW * 0.02),
-            lambda e: over_seeds(list(abs(_coreset_ratio(e, "coreset_trace", "all_trace") - 1))),
-            PERCENT,
+            _coreset_error,
+            _PERCENT,
         ),
         on_a_small_llama(
             "C13",
@@ -248,7 +224,7 @@ def claims() -> list[Claim]:
             "10× (A.4)",
             Effect(10, none=1),
             _coreset_speed_up,
-            TIMES,
-            readings=plain_mean,
+            _TIMES,
+            plain_mean,
         ),
     ]

@@ -1,72 +1,89 @@
 """One profile's runs and measurements, as a claim asks for them: all of its seeds, or none."""
 
-from collections.abc import Callable, Sequence
-from functools import cached_property
-from pathlib import Path
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, Literal
 
 import pandas as pd
 
-from lihr_utils.runs.run import Run
-from lihr_utils.runs.stored_values import Measurement
-from lihr_utils.study.grid import Arm
-from lihr_utils.study.intervals import Finding
+from lihr_utils.study.accuracies import accuracies
+from lihr_utils.study.arms import Arm
+from lihr_utils.study.frames import NOT_RUN
+from lihr_utils.study.paper import paper_table
 from lihr_utils.study.study import Study
+from lihr_utils.tasks.text import TEXT_OPERATIONS
 
-TRAIN_OR_ORBIT = {"whole-orbit partners, which leak": {"partners": "orbit"}}
+Role = Literal["tested", "baseline", "poster"]
+"""What the claim is about, what that is measured against, or a stand-in for the poster's models."""
 
 
 class NotRunError(Exception):
     """Something that a claim needs is not in the store."""
 
 
+@dataclass(frozen=True)
+class Use:
+    """Runs on one task that a claim has read, and the column by which it scores them, if any."""
+
+    runs: pd.DataFrame
+    role: Role
+    scored: str | None = None
+
+
 class Evidence:
+    """`uses` gathers the runs on which a finding rests, for the gate."""
+
     def __init__(self, study: Study) -> None:
         self.study, self.profile, self.sizes = study, study.profile, study.profile.curvature
-        self.used_runs: dict[str, Run] = {}
-        self.used_measurements: set[Path] = set()
+        self.name = self.profile.name + " with changes" * bool(study.overrides)
+        self.uses: list[Use] = []
+        self.notes: list[str] = []
+        self._frames: dict[str, pd.DataFrame | None] = {}
 
-    @cached_property
-    def name(self) -> str:
-        """Changed settings make another profile of it, so that `paper` means the paper's."""
-        return self.profile.name + " with changes" * bool(self.study.overrides)
+    def stored(
+        self, task: str, arm: Arm, seeds: Sequence[int] | None = None
+    ) -> pd.DataFrame | None:
+        seeds = seeds or self.profile.seeds
+        key = repr((task, arm.method, arm.label, arm.changes, seeds))
+        if key not in self._frames:
+            runs = self.study.runs(task, arm, seeds, stored_only=True)
+            whole = not (runs["status"] == NOT_RUN).any()
+            runs = accuracies(runs) if whole and task in TEXT_OPERATIONS else runs
+            self._frames[key] = runs.set_axis(list(seeds)) if whole else None
+        return self._frames[key]
 
-    def runs(self, task: str, arm: Arm, seeds: Sequence[int] | None = None) -> list[Run]:
-        runs = self.study.grid([task], [arm], seeds).runs(task, arm)
-        if not all(run.record for run in runs):
+    def required(self, task: str, arm: Arm, seeds: Sequence[int] | None = None) -> pd.DataFrame:
+        if (runs := self.stored(task, arm, seeds)) is None:
             raise NotRunError
-        self.used_runs |= {run.id: run for run in runs}
         return runs
 
-    def values(
+    def use(self, runs: pd.DataFrame, role: Role, scored: str | None = None) -> pd.DataFrame:
+        self.uses += [Use(runs, role, scored)] * (len(runs) > 0)
+        return runs
+
+    def runs(
         self,
-        measure: Callable[..., Any],
-        runs: Sequence[Run],
-        steps: Sequence[int | None] | None = None,
-        /,
-        **settings: Any,
+        task: str,
+        arm: Arm,
+        role: Role = "tested",
+        scored: str | None = None,
+        seeds: Sequence[int] | None = None,
     ) -> pd.DataFrame:
-        """Return a row for each run; that of a diverged one is all NaN. None is a last step."""
-        rows = []
-        for run, step in zip(runs, steps or [None] * len(runs), strict=True):
-            wanted = Measurement(measure, run, step, **settings)
-            found = wanted.find(self.study.store)
-            if found is None and run.status != "diverged":
-                raise NotRunError
-            self.used_measurements |= {wanted.path} if wanted.path else set()
-            rows.append({"lr": run.settings["lr"]} | (found["values"] if found else {}))
-        return pd.DataFrame(rows)
+        """Return a row a seed, indexed by it, so that arithmetic on two arms pairs their seeds."""
+        return self.use(self.required(task, arm, seeds), role, scored)
 
-    def find(self, measure: Callable[..., Finding], /, **reading: Any) -> Finding | None:
-        try:
-            return measure(self, **reading)
-        except NotRunError:
-            return None
+    def values(self, measure: str, runs: pd.DataFrame, /, **settings: Any) -> pd.DataFrame:
+        """Return a measurement of each run, indexed as they are. A diverged one has NaN."""
+        found = self.study.measure(measure, runs, stored_only=True, **settings)
+        if (found["status"] == NOT_RUN).any():
+            raise NotRunError
+        return found.set_axis(runs.index)
 
 
-def with_partners(arm: Arm, partners: str | None) -> Arm:
-    """Change the partner rule of an arm that uses the group, and leave any other as it is."""
-    mixes = arm.method in ("lihr_rand", "lihr_max", "data_aug") and arm.changes.get("alpha") != 0
-    if partners is None or not mixes or "partners" in arm.changes:
-        return arm
-    return Arm(arm.method, arm.label, **arm.changes, partners=partners)
+@cache
+def tabled(task: str, method: str, table: int, alpha: float | None = None) -> tuple[float, float]:
+    """Return a mean and standard deviation from the paper; NaN where its table has none."""
+    rows = paper_table(table).query("task == @task and method == @method")
+    rows = rows if alpha is None else rows[rows["alpha"] == alpha]
+    return rows["paper"].mean(), rows["paper_std"].mean()

@@ -1,168 +1,204 @@
-"""The paper's claims about the accuracy of language models."""
+"""The paper's claims about the accuracy of language models, in percentage points."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from functools import partial
 from statistics import fmean
+from typing import Any
 
-from lihr_utils.claims.evidence import TRAIN_OR_ORBIT, Evidence, with_partners
-from lihr_utils.claims.rule import Band, Claim, Effect
-from lihr_utils.runs.run import Run
-from lihr_utils.study.accuracies import of_run
-from lihr_utils.study.grid import METHOD_LABELS, Arm, hardware, in_a_sentence
-from lihr_utils.study.intervals import PERCENT, Finding, over_seeds, signed
-from lihr_utils.study.paper import paper_mean, paper_tasks
+import pandas as pd
+
+from lihr_utils.claims.evidence import Evidence, Role, tabled
+from lihr_utils.claims.rule import Band, Claim, Effect, overlap
+from lihr_utils.study.arms import METHOD_LABELS, Arm
+from lihr_utils.study.intervals import Finding, over_seeds
+from lihr_utils.study.paper import paper_table
 from lihr_utils.tasks.text import TEXT_OPERATIONS
 
-POINTS = signed("{:.1f}")
-_READINGS: dict[str, Mapping[str, object]] = {
-    **TRAIN_OR_ORBIT,
-    "arithmetic scored on all pairs": {"part": "all"},
-    "arithmetic alone": {"graphs": False},
-    "graphs alone": {"graphs": True},
+_POINTS = "{:.1f}"
+_NAMES = {
+    "weight_decay": "weight decay",
+    "sam": "SAM",
+    "nso": "NSO",
+    "data_aug": "augmentation",
+    "lihr_rand": "LIHR-RAND",
+    "lihr_max": "LIHR-MAX",
 }
+_WITH_PARTNERS = ("data_aug", "lihr_rand", "lihr_max")
+_LEAK_FREE: dict[str, dict[str, Any]] = {"leak-free": {"leaking": False}}
 
 
-def _accuracy(run: Run, part: str) -> float:
-    if part in ("train", "test"):  # the curve has these, and so spares building the task
-        return 100 * float(run.history[f"{part}_acc"].iloc[-1])
-    return 100 * scores[part] if (scores := of_run(run)) else math.nan
+def _tasks(table: int) -> list[str]:
+    return list(paper_table(table)["task"].unique())
 
 
-def _by_seed(
-    evidence: Evidence, tasks: Sequence[str], arm: Arm, part: str, partners: str | None = None
-) -> list[float]:
-    """Average over the tasks. Graphs have no other readings, and stay as they are."""
-    by_task = [
-        [_accuracy(run, part) for run in evidence.runs(task, with_partners(arm, partners))]
-        if task in TEXT_OPERATIONS
-        else [_accuracy(run, "test") for run in evidence.runs(task, arm)]
-        for task in tasks
-    ]
-    return [fmean(seed) for seed in zip(*by_task, strict=True)]
+def _mean(by_task: Sequence[pd.Series]) -> Finding:
+    return over_seeds(list(sum(by_task, start=0 * by_task[0]) / len(by_task)))
 
 
-def _difference(one: Sequence[float], other: Sequence[float]) -> Finding:
-    return over_seeds([a - b for a, b in zip(one, other, strict=True)])
+def _accuracy(evidence: Evidence, task: str, method: str, role: Role, leaking: bool) -> pd.Series:
+    """The paper's protocol: partners from the whole orbit, and all pairs scored.
+
+    A graph's orbit is so large that it hardly leaks, and its held-out graphs are fresh draws.
+    """
+    arithmetic = task in TEXT_OPERATIONS
+    on_orbit = leaking and arithmetic and method in _WITH_PARTNERS
+    arm = Arm(method, METHOD_LABELS[method], partners="orbit") if on_orbit else Arm(method)
+    scored = "all_acc" if arithmetic else "test_acc"
+    return 100 * evidence.runs(task, arm, role, scored)[scored]
 
 
-def _gains(
-    name: str, table: int, method: str, other: str, says: str, band: Band | None = None
-) -> Claim:
-    def measure(
-        evidence: Evidence,
-        partners: str | None = None,
-        part: str = "test",
-        graphs: bool | None = None,
-    ) -> Finding:
-        tasks = [t for t in paper_tasks(table) if graphs in (None, t not in TEXT_OPERATIONS)]
-        return _difference(
-            *(_by_seed(evidence, tasks, Arm(m), part, partners) for m in (method, other))
-        )
-
-    gain = _tabled(table, method) - _tabled(table, other)
-    pair = f"{in_a_sentence(METHOD_LABELS[method])} over {in_a_sentence(METHOD_LABELS[other])}"
-    quantity = f"Points of accuracy: {pair}, on Table {table}'s tasks"
-    return Claim(
-        name, quantity, says, band or Effect(gain), measure, POINTS, POINTS(gain), _READINGS
+def _gain(
+    tasks: Sequence[str], method: str, other: str, evidence: Evidence, leaking: bool = True
+) -> Finding:
+    return _mean(
+        [
+            _accuracy(evidence, task, method, "tested", leaking)
+            - _accuracy(evidence, task, other, "baseline", leaking)
+            for task in tasks
+        ]
     )
 
 
-def _tabled(table: int, method: str) -> float:
-    return fmean(paper_mean(table, task, method) or math.nan for task in paper_tasks(table))
+def _gains(
+    name: str,
+    table: int,
+    method: str,
+    other: str,
+    says: str,
+    tasks: Sequence[str] | None = None,
+    band: Band | None = None,
+) -> Claim:
+    """By default on a table's arithmetic, and held to the paper's gain on just those tasks."""
+    where = f"Table {table}'s {'tasks' if tasks else 'arithmetic'}"
+    quantity = f"Gain of {_NAMES[method]} over {_NAMES[other]}, on {where}"
+    tasks = tasks or [task for task in _tasks(table) if task in TEXT_OPERATIONS]
+    pairs = [(tabled(task, method, table), tabled(task, other, table)) for task in tasks]
+    gains = [one - two for (one, _), (two, _) in pairs]
+    return Claim(
+        name,
+        quantity,
+        says,
+        band or Effect(fmean(gains)),
+        partial(_gain, tasks, method, other),
+        _POINTS,
+        _LEAK_FREE if method in _WITH_PARTNERS else {},
+        {t: _gains(name, table, method, other, says, [t], band) for t in tasks if len(tasks) > 1},
+        within_spread=not band and overlap(gains, [one + two for (_, one), (_, two) in pairs]),
+    )
 
 
-def _gap(name: str, task: str, title: str, claimed: float) -> Claim:
-    def measure(evidence: Evidence) -> Finding:
-        runs = evidence.runs(task, Arm("weight_decay"))
-        return _difference(*([_accuracy(run, part) for run in runs] for part in ("train", "test")))
+def _gap(evidence: Evidence, task: str, method: str = "weight_decay") -> pd.Series:
+    runs = evidence.runs(task, Arm(method), "baseline")
+    return 100 * (runs["train_acc"] - runs["test_acc"])
 
-    quantity = f"Points between training and held-out accuracy: weight decay on {title}"
-    says = f"{claimed:g}, on Llama (§2.2)"  # `paper` follows Table 3, which has Qwen3 there
-    return Claim(name, quantity, says, Effect(claimed), measure, POINTS, like_for_like=False)
+
+def _has_gap(name: str, task: str, title: str, claimed: float) -> Claim:
+    return Claim(
+        name,
+        f"Weight decay's training less its held-out accuracy, on {title}",
+        f"{claimed:g}, on Llama (§2.2)",
+        Effect(claimed),
+        lambda evidence: _mean([_gap(evidence, task)]),
+        _POINTS,
+        like_for_like=False,  # `paper` follows Table 3, which has Qwen3 there
+    )
 
 
 def _gap_closed(evidence: Evidence) -> Finding:
-    def gaps(arm: Arm) -> list[list[float]]:
-        return [
-            [_accuracy(run, "train") - _accuracy(run, "test") for run in evidence.runs(task, arm)]
+    return _mean(
+        [
+            _gap(evidence, task) - _gap(evidence, task, method)
             for task in ("shortest_distance", "triangle_count")
+            for method in ("dropout", "sam")
         ]
-
-    sides = gaps(Arm("weight_decay")), gaps(Arm("dropout")) + gaps(Arm("sam"))
-    return _difference(*([fmean(seed) for seed in zip(*side, strict=True)] for side in sides))
+    )
 
 
-def _out_of_domain_gain(
-    evidence: Evidence, partners: str | None = None, **changes: object
-) -> Finding:
-    arms = Arm("lihr_rand", None, None, **changes), Arm("weight_decay")
-    return _difference(*(_by_seed(evidence, paper_tasks(6), arm, "ood", partners) for arm in arms))
+def _out_of_domain(evidence: Evidence, task: str, arm: Arm, role: Role) -> pd.Series:
+    return 100 * evidence.runs(task, arm, role, "ood_acc")["ood_acc"]
+
+
+def _out_of_domain_gain(evidence: Evidence, tasks: Sequence[str], **changes: Any) -> Finding:
+    lihr = Arm("lihr_rand", "LIHR-RAND", partners="orbit", **changes)
+    return _mean(
+        [
+            _out_of_domain(evidence, task, lihr, "tested")
+            - _out_of_domain(evidence, task, Arm("weight_decay"), "baseline")
+            for task in tasks
+        ]
+    )
+
+
+def _gains_out_of_domain(tasks: Sequence[str]) -> Claim:
+    return Claim(
+        "L10",
+        "Gain of LIHR-RAND over weight decay, out of domain",
+        "69 (abstract, §3.2)",
+        Effect(fmean(tabled(t, "lihr_rand", 6)[0] - tabled(t, "sam", 6)[0] for t in tasks)),
+        partial(_out_of_domain_gain, tasks=tasks),
+        _POINTS,
+        {"our lifted group": {"group": "lifted"}},
+        {task: _gains_out_of_domain([task]) for task in tasks if len(tasks) > 1},
+    )
 
 
 def _baselines_out_of_domain(evidence: Evidence) -> Finding:
-    each = [
-        _by_seed(evidence, paper_tasks(6), Arm(m), "ood") for m in ("weight_decay", "sam", "nso")
-    ]
-    return over_seeds([fmean(seed) for seed in zip(*each, strict=True)])
+    arms = [Arm(method) for method in ("weight_decay", "sam", "nso")]
+    return _mean([_out_of_domain(evidence, t, arm, "baseline") for t in _tasks(6) for arm in arms])
 
 
 def _transform_time(evidence: Evidence) -> Finding:
-    def added(augmented: Run, plain: Run) -> float:
-        if hardware([augmented]) != hardware([plain]):
-            return math.nan  # the ratio would be that of the two machines
-        return augmented._cost["cpu_seconds"] / plain._cost["cpu_seconds"] - 1
+    augmented = evidence.runs("text_add", Arm("data_aug"))
+    plain = evidence.runs("text_add", Arm("weight_decay"), "baseline")
 
-    arms = (evidence.runs("text_add", Arm(method)) for method in ("data_aug", "weight_decay"))
-    return over_seeds(list(map(added, *arms)))
+    def seconds(runs: pd.DataFrame) -> pd.Series:
+        return runs["run"].map(lambda run: run._cost["cpu_seconds"])
+
+    # On unlike machines the ratio would be theirs, and CPU seconds leave out a GPU's work.
+    on_a_cpu = plain["run"].map(lambda run: run.record["machine"]["device"] == "cpu")
+    alike = on_a_cpu & (augmented["hardware"] == plain["hardware"])
+    return _mean([(seconds(augmented) / seconds(plain) - 1).where(alike)])
 
 
 def claims() -> list[Claim]:
-    kept = _tabled(6, "lihr_rand")
+    little = "Noise alone gains little (§3.3)"
     return [
-        _gains("L1", 2, "lihr_rand", "sam", "16.5 (abstract)"),
-        _gains("L2", 2, "data_aug", "sam", "16 (§3.2)"),
-        _gains("L3", 2, "data_aug", "nso", "17 (§3.3)"),
-        _gains("L4", 2, "lihr_rand", "data_aug", "0.5 (§3.2)"),
-        _gains("L5", 2, "nso", "weight_decay", "Noise alone gains little (§3.3)", Band(-2, 2)),
-        _gains("L6", 5, "data_aug", "sam", "28 (B.2)"),
-        _gains("L7", 5, "lihr_rand", "data_aug", "1 (B.2)"),
-        _gap("L8", "shortest_distance", "shortest distance", 29),
-        _gap("L9", "triangle_count", "triangle counting", 43),
-        Claim(
-            "L10",
-            "Points of out-of-domain accuracy: LIHR-RAND over weight decay",
-            "69 (abstract, §3.2)",
-            Effect(kept - 1),
-            _out_of_domain_gain,
-            POINTS,
-            f"at least {POINTS(kept - 1)}",
-            {**TRAIN_OR_ORBIT, "our lifted group, which shows large operands": {"group": "lifted"}},
-        ),
+        _gains("L1", 2, "lihr_rand", "sam", "16.5 (abstract)", _tasks(2)),
+        _gains("L2", 2, "data_aug", "sam", "16, with the graphs (§3.2)"),
+        _gains("L3", 2, "data_aug", "nso", "17, with the graphs (§3.3)"),
+        _gains("L4", 2, "lihr_rand", "data_aug", "0.5, with the graphs (§3.2)"),
+        _gains("L5", 2, "nso", "weight_decay", little, band=Band(-2, 2)),
+        _gains("L6", 5, "data_aug", "sam", "28, with the graphs (B.2)"),
+        _gains("L7", 5, "lihr_rand", "data_aug", "1, with the graphs (B.2)"),
+        _has_gap("L8", "shortest_distance", "shortest distance", 29),
+        _has_gap("L9", "triangle_count", "triangle counting", 43),
+        _gains_out_of_domain(_tasks(6)),
         Claim(
             "L11",
-            "Percent out of domain: weight decay, SAM and NSO",
+            "Accuracy of weight decay, SAM and NSO, out of domain",
             "Zero (§3.2)",
             Band(-math.inf, 5),
             _baselines_out_of_domain,
-            POINTS,
-            "at most 1.0",
+            _POINTS,
         ),
         Claim(
             "L12",
-            "Training time that transforming adds, between separate runs on a + b as text",
+            "Training time that transforming adds, on a + b as text",
             "Negligible (§3.2)",
             Band(-math.inf, 0.05),
             _transform_time,
-            PERCENT,
+            "{:.0%}",
         ),
-        _gains("L13", 2, "lihr_max", "sam", "Table 2 alone"),
+        _gains("L13", 2, "lihr_max", "sam", "A substantial gain (Figure 1b)"),
         Claim(
             "L14",
             "Points of the gaps in L8 and L9 that dropout and SAM close",
             "The gap only reduces slightly (§2.2)",
             Band(-math.inf, 5),
             _gap_closed,
-            POINTS,
+            _POINTS,
             like_for_like=False,
         ),
+        _gains("L15", 2, "lihr_rand", "sam", "A substantial gain (Figure 1b)"),
     ]

@@ -1,17 +1,35 @@
 """What a claim is, and the one rule that turns a finding into a verdict."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from lihr_utils.report.summaries import NOT_RUN
 from lihr_utils.study.intervals import Finding
-from lihr_utils.study.paper import NO_VALUE
 
-REPRODUCED, SAME_DIRECTION = "reproduced", "same direction"
-INCONCLUSIVE, NOT_REPRODUCED = "inconclusive", "not reproduced"
-VERDICTS = [REPRODUCED, SAME_DIRECTION, INCONCLUSIVE, NOT_REPRODUCED, NOT_RUN]
+REPRODUCED, SAME_DIRECTION, MUCH_SMALLER = "reproduced", "same direction", "much smaller"
+NOT_REPRODUCED, AGREES, DISAGREES = "not reproduced", "agrees", "disagrees"
+INCONCLUSIVE, NOT_TESTED = "inconclusive", "not tested"
+
+SAME, OPPOSITE, TIE, UNCLEAR = "same", "opposite", "tie", "unclear"
+SIMILAR, SMALLER, LARGER, INSIDE, OUTSIDE = "similar", "smaller", "larger", "inside", "outside"
 LIKE_THE_EFFECT, TOO_LITTLE_OF_THE_EFFECT = (0.75, 1.5), 0.5
+
+SignAndSize = tuple[str | None, str | None]
+"""What a finding shows of each; None for one about which nothing is claimed."""
+
+
+@dataclass(frozen=True)
+class Direction:
+    """The quantity has this sign. Within `margin` of zero, it is a tie."""
+
+    sign: int = 1
+    margin: float = 0.0
+
+    def judge(self, found: Finding) -> SignAndSize:
+        low, high = sorted([self.sign * found.low, self.sign * found.high])
+        if low > 0 or high < 0:
+            return SAME if low > 0 else OPPOSITE, None
+        return TIE if found.within(-self.margin, self.margin) else UNCLEAR, None
 
 
 @dataclass(frozen=True)
@@ -20,28 +38,24 @@ class Effect:
 
     claimed: float
     none: float = 0.0
+    margin: float = 0.0
 
-    def as_share(self, found: Finding) -> Finding:
-        """Rescale a finding so that 0 is no effect, and 1 the claimed one."""
-        return found.mapped(lambda value: (value - self.none) / (self.claimed - self.none))
-
-    def judge(self, found: Finding) -> str:
-        share = self.as_share(found)
-        if share.low > 0:
-            alike = LIKE_THE_EFFECT[0] <= share.least and share.most <= LIKE_THE_EFFECT[1]
-            return REPRODUCED if alike else SAME_DIRECTION
-        return NOT_REPRODUCED if share.high < TOO_LITTLE_OF_THE_EFFECT else INCONCLUSIVE
-
-
-@dataclass(frozen=True)
-class Direction:
-    """The quantity has this sign; no size is claimed."""
-
-    sign: int = 1
-
-    def judge(self, found: Finding) -> str:
-        low, high = sorted([self.sign * found.low, self.sign * found.high])
-        return REPRODUCED if low > 0 else NOT_REPRODUCED if high <= 0 else INCONCLUSIVE
+    def judge(self, found: Finding) -> SignAndSize:
+        effect = self.claimed - self.none
+        share = found.mapped(lambda value: (value - self.none) / effect)
+        # A tie says nothing against an effect that is itself within the margin.
+        margin = self.margin / abs(effect) if self.margin < abs(effect) else 0.0
+        sign, _ = Direction(1, margin).judge(share)
+        if sign == OPPOSITE:
+            return sign, None
+        if share.high < TOO_LITTLE_OF_THE_EFFECT:
+            return sign, MUCH_SMALLER
+        least, most = LIKE_THE_EFFECT
+        if sign == SAME and least <= share.least and share.most <= most:
+            return sign, SIMILAR
+        if sign == SAME and (share.most < least or most < share.least):
+            return sign, SMALLER if share.most < least else LARGER
+        return sign, UNCLEAR
 
 
 @dataclass(frozen=True)
@@ -51,10 +65,23 @@ class Band:
     low: float
     high: float
 
-    def judge(self, found: Finding) -> str:
+    def judge(self, found: Finding) -> SignAndSize:
         if self.low <= found.low and found.high <= self.high:
-            return REPRODUCED
-        return NOT_REPRODUCED if found.high < self.low or self.high < found.low else INCONCLUSIVE
+            return None, INSIDE
+        return None, OUTSIDE if found.high < self.low or self.high < found.low else UNCLEAR
+
+
+def verdict(sign: str | None, size: str | None, own_setting: bool) -> str:
+    """Away from the setting of a claim, a finding neither reproduces nor refutes it."""
+    if sign in (OPPOSITE, TIE) or size == OUTSIDE:
+        return NOT_REPRODUCED if own_setting else DISAGREES
+    if size == MUCH_SMALLER:
+        return MUCH_SMALLER if own_setting else DISAGREES
+    if sign != SAME and size != INSIDE:
+        return INCONCLUSIVE
+    if not own_setting:
+        return AGREES
+    return REPRODUCED if size in (None, SIMILAR, INSIDE) else SAME_DIRECTION
 
 
 @dataclass(frozen=True)
@@ -65,15 +92,18 @@ class Claim:
     test: Effect | Direction | Band
     measure: Callable[..., Finding]
     """Called with the `Evidence`, and with the arguments of one of the `readings` or none."""
-    write: Callable[[float], str]
-    tables: str = NO_VALUE
+    format: str
     readings: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    """Other ways to measure it. They explain a verdict, and never give it."""
+    by_task: Mapping[str, "Claim"] = field(default_factory=dict)
+    """The same claim on each of its tasks alone, held to the paper's figure for that task."""
     like_for_like: bool = True
     """False if even the profile `paper` departs from the setting in which it was claimed."""
+    within_spread: bool = False
+    """Whether the claimed difference is within the paper's own standard deviations."""
+    made_in: str = "paper"
 
-    def verdict(self, found: Finding | None, profile: str) -> str:
-        if found is None:
-            return NOT_RUN
-        verdict = self.test.judge(found) if found.has_interval else INCONCLUSIVE
-        full_size = profile == "paper" and self.like_for_like
-        return SAME_DIRECTION if verdict == REPRODUCED and not full_size else verdict
+
+def overlap(differences: Sequence[float], deviations: Sequence[float]) -> bool:
+    """Tell whether, on average, two methods' error bars meet. `deviations` add up both bars."""
+    return abs(sum(differences)) <= sum(deviations)

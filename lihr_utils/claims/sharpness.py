@@ -6,21 +6,19 @@ from typing import Any
 
 import pandas as pd
 
-from lihr_utils.claims.evidence import Evidence
+from lihr_utils.claims.evidence import Evidence, Role
 from lihr_utils.claims.rule import Band, Claim, Direction
 from lihr_utils.profiles.curvature import CurvatureSizes
-from lihr_utils.report.language_tables import ood_arms
-from lihr_utils.report.toy_problems import diagonal_networks
-from lihr_utils.runs import measures
+from lihr_utils.study.arms import METHOD_LABELS, Arm
 from lihr_utils.study.correlation import kendall
-from lihr_utils.study.grid import Arm
-from lihr_utils.study.intervals import UNKNOWN, Finding, signed
+from lihr_utils.study.experiments import diagonal_networks, ood_arms
+from lihr_utils.study.intervals import UNKNOWN, Finding
 
 _POSTERS_MEASURE, _WEAK = "worst_inf_normalised", 0.3
 
 
 def _tau(models: pd.DataFrame, measure: str, against: str, less: str | None = None) -> Finding:
-    models = models.reindex(columns=list({measure, against, less or measure})).dropna()
+    models = models.dropna(subset=[measure, against, less or measure])
     found = kendall(models[measure], models[against], None if less is None else models[less])
     least, most = UNKNOWN if math.isnan(found.tau) else (found.tau, found.tau)
     low, high = UNKNOWN if math.isnan(found.low) else (found.low, found.high)
@@ -28,22 +26,26 @@ def _tau(models: pd.DataFrame, measure: str, against: str, less: str | None = No
 
 
 def _in_population(
-    against: str, evidence: Evidence, measure: str = _POSTERS_MEASURE, less: str | None = None
+    role: Role,
+    against: str,
+    evidence: Evidence,
+    measure: str = _POSTERS_MEASURE,
+    less: str | None = None,
 ) -> Finding:
     task, sizes = evidence.profile.tasks[0], evidence.sizes
-    arms = [Arm(method, **changes) for method, changes in sizes.population]
-    runs = [run for arm in arms for run in evidence.runs(task, arm, sizes.population_seeds)]
-    models = evidence.values(measures.sharpness, runs, **sizes.sharpness_settings)
-    near_a_minimum = models.get("train_loss", models["lr"] * math.nan) <= sizes.population_max_loss
-    return _tau(models[near_a_minimum], measure, against, less)
+    arms = [Arm(method, METHOD_LABELS[method], **changes) for method, changes in sizes.population]
+    runs = pd.concat([evidence.required(task, arm, sizes.population_seeds) for arm in arms])
+    models = evidence.values("sharpness", runs, **sizes.sharpness_settings)
+    near_a_minimum = models[models["train_loss"] <= sizes.population_max_loss]
+    return _tau(evidence.use(near_a_minimum, role), measure, against, less)
 
 
-def _out_of_domain(evidence: Evidence, pooled: bool = False) -> Finding:
+def _out_of_domain(evidence: Evidence) -> Finding:
     profile = evidence.profile
     arms = ood_arms(profile, **profile.small_llama)
-    arms = [arm for arm in arms if pooled or not arm.changes.keys() & {"group", "partners"}]
-    runs = [run for arm in arms for run in evidence.runs(profile.ood_tasks[0], arm)]
-    models = evidence.values(measures.ood_sharpness, runs, **evidence.sizes.ood_sharpness_settings)
+    arms = [arm for arm in arms if not arm.changes.keys() & {"group", "partners"}]
+    runs = pd.concat([evidence.runs(profile.ood_tasks[0], arm, scored="ood_acc") for arm in arms])
+    models = evidence.values("ood_sharpness", runs, **evidence.sizes.ood_sharpness_settings)
     return _tau(models, _POSTERS_MEASURE, "error")
 
 
@@ -59,57 +61,57 @@ def _in_diagonal_networks(measure: str, evidence: Evidence) -> Finding:
 
 def claims() -> list[Claim]:
     # No profile has the poster's models, or the paper's Llama.
-    claim = partial(Claim, write=signed("{:.2f}"), like_for_like=False)
+    of_the_paper = partial(Claim, format="{:.2f}", like_for_like=False)
+    of_the_poster = partial(of_the_paper, made_in="poster")
     adaptive = "adaptive worst-case sharpness"
     others = {"the plain trace": {"measure": "trace"}}
-    no_universal = "Poster: which sharpness predicts generalisation depends on the data"
+    no_universal = "Which sharpness predicts generalisation depends on the data"
     return [
-        claim(
+        of_the_poster(
             "S1",
             f"τ of {adaptive} with held-out error",
-            "Poster: sharpness does not imply generalisation",
+            "Sharpness does not imply generalisation",
             Band(-math.inf, _WEAK),
-            partial(_in_population, "error"),
+            partial(_in_population, "poster", "error"),
             readings=others,
         ),
-        claim(
+        of_the_poster(
             "S2",
             f"τ of {adaptive} with the learning rate",
-            "Poster: negative",
+            "Sharpness falls as the rate rises",
             Direction(-1),
-            partial(_in_population, "lr"),
+            partial(_in_population, "poster", "lr"),
             readings=others,
         ),
-        claim(
+        of_the_poster(
             "S3",
-            f"τ of {adaptive} with out-of-domain error, under the paper's group",
-            "Poster: in some settings, sharper minima generalise better",
+            f"τ of {adaptive} with out-of-domain error",
+            "In some settings, sharper minima generalise better",
             Direction(-1),
             _out_of_domain,
-            readings={"the lifted and leaking models pooled in": {"pooled": True}},
         ),
-        claim(
+        of_the_poster(
             "S4",
-            "τ with test loss, in diagonal networks on sparse data: the measure for them, ‖β‖₁",
+            "τ with test loss in diagonal networks: the measure that suits sparse data, ‖β‖₁",
             no_universal,
             Direction(),
             partial(_in_diagonal_networks, "trace_balancing"),
         ),
-        claim(
+        of_the_poster(
             "S5",
-            "The same for one that does not suit them, adaptive λmax",
+            "τ with test loss in diagonal networks: one that does not, adaptive λmax",
             no_universal,
             Band(-math.inf, _WEAK),
             partial(_in_diagonal_networks, "top_usual"),
         ),
         *(
-            claim(
+            of_the_paper(
                 name,
                 f"τ with held-out error: the invariant trace's less that of {title}",
-                "Paper: a much more accurate predictor than existing measures (§1)",
+                "A much more accurate predictor than existing measures (§1)",
                 Direction(),
-                partial(_in_population, "error", measure="trace_train", less=other),
-                readings={"the whole orbit, which leaks": {"measure": "trace_orbit"}},
+                partial(_in_population, "tested", "error", measure="trace_train", less=other),
+                readings={"whole orbit": {"measure": "trace_orbit"}},
             )
             for name, title, other in [
                 ("S6", "the plain trace", "trace"),

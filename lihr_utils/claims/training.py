@@ -1,35 +1,100 @@
 """The paper's claims about steps to grok, on the small transformer."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from statistics import fmean
 
-from lihr_utils.claims.evidence import TRAIN_OR_ORBIT, Evidence, with_partners
-from lihr_utils.claims.rule import Band, Claim, Direction, Effect
-from lihr_utils.report.leaderboard import SMALL_INIT_STD
-from lihr_utils.runs.curve import GROKKED
-from lihr_utils.runs.run import Run
-from lihr_utils.study.grid import Arm, in_a_sentence
-from lihr_utils.study.intervals import PERCENT, TIMES, Finding, ratio, saving, steps_bounds
-from lihr_utils.study.paper import NO_VALUE, paper_mean
+import pandas as pd
+
+from lihr_utils.claims.evidence import Evidence, tabled
+from lihr_utils.claims.rule import Band, Claim, Direction, Effect, overlap
+from lihr_utils.study.arms import Arm
+from lihr_utils.study.intervals import TIE_MARGIN, Bounds, Finding, ratio, steps_saved
 
 Comparison = tuple[str, Arm, Arm]
 """On this task, the first arm against the second."""
 
 MAIN, ASYMMETRIC = ["add", "mul", "quad"], ["sub", "div", "quad_asym"]
 _BEST_ALPHA = {"add": 0.4, "mul": 0.4, "quad": 0.2}
-_QUADRATICS = {"quad", "quad_asym"}
-_THRESHOLDS = {"95% accuracy": {"accuracy": 0.95}, "100% accuracy": {"accuracy": 1.0}}
+_THRESHOLDS = {"95%": {"steps": "steps_to_95"}}
+_PARTNERS = {"leak-free": {"partners": "train"}, "whole orbit": {"partners": "orbit"}}
 _RAND, _MAX, _DECAY, _NSO, _AUG = map(
     Arm, ["lihr_rand", "lihr_max", "weight_decay", "nso", "data_aug"]
 )
 _ALPHA_ONE = Arm("data_aug", "α = 1")
 
 
-def _tabled_steps(task: str, arm: Arm) -> float | None:
+def _is_lihr(arm: Arm) -> bool:
+    """Noise alone and random partners are controls, and stay as they are."""
+    control = "partners" in arm.changes or arm.changes.get("alpha") == 0
+    return arm.method.startswith("lihr") and not control
+
+
+def _on_orbit(comparison: Comparison) -> Comparison:
+    task, *arms = comparison
+    one, other = (
+        Arm(arm.method, arm.label, **arm.changes, partners="orbit") if _is_lihr(arm) else arm
+        for arm in arms
+    )
+    return task, one, other
+
+
+def _fairest(evidence: Evidence, comparison: Comparison, steps: str) -> Comparison:
+    """The paper does not say whether LIHR's partners leak. If it fails without, try with."""
+    task, *arms = comparison
+    for arm in filter(_is_lihr, arms):
+        if (runs := evidence.stored(task, arm)) is not None and runs[steps].isna().any():
+            _, *leaking = _on_orbit(comparison)
+            if any(evidence.stored(task, each) is None for each in leaking):
+                return comparison
+            note = (
+                f"Leak-free {arm.label} misses {steps.removeprefix('steps_to_')}% on "
+                f"{runs['task_title'].iloc[0]}, so the whole orbit is used there."
+            )
+            evidence.notes += [note] * (note not in evidence.notes)
+            return _on_orbit(comparison)
+    return comparison
+
+
+def _bounds(runs: pd.DataFrame, steps: str) -> list[Bounds]:
+    """A run that diverged on the way would not have got there within its budget either."""
+    columns = (runs[name] for name in (steps, "steps", "max_steps", "status"))
+    return [
+        (budget if status == "diverged" else last, math.inf) if math.isnan(at) else (at, at)
+        for at, last, budget, status in zip(*columns, strict=True)
+    ]
+
+
+def _saving(
+    comparisons: Sequence[Comparison],
+    evidence: Evidence,
+    partners: str | None = None,
+    steps: str = "steps_to_99",
+) -> Finding:
+    if partners is None:
+        comparisons = [_fairest(evidence, each, steps) for each in comparisons]
+    elif partners == "orbit":
+        comparisons = [_on_orbit(each) for each in comparisons]
+    more = evidence.profile.ablation_seeds
+    cells = [(task, arm) for task, *arms in comparisons for arm in arms]
+    seeds = more if all(evidence.stored(*cell, more) is not None for cell in cells) else None
+    pairs = [
+        zip(
+            _bounds(evidence.runs(task, one, "tested", steps, seeds), steps),
+            _bounds(evidence.runs(task, other, "baseline", steps, seeds), steps),
+            strict=True,
+        )
+        for task, one, other in comparisons
+    ]
+    return steps_saved(list(zip(*pairs, strict=True)))
+
+
+def _tabled_steps(task: str, arm: Arm) -> tuple[float, float]:
     if alpha := 1.0 if arm is _ALPHA_ONE else arm.changes.get("alpha"):
-        return paper_mean(7, task, "lihr_rand", alpha)
-    return None if arm.changes else paper_mean(4, task, arm.method)
+        return tabled(task, "lihr_rand", 7, alpha)
+    return (math.nan, math.nan) if arm.changes else tabled(task, arm.method, 4)
 
 
 def _saves(
@@ -37,133 +102,110 @@ def _saves(
     quantity: str,
     says: str,
     comparisons: Sequence[Comparison],
-    claimed: float | None = None,
-    in_ablation: bool = False,
-    band: Band | None = None,
+    test: Effect | Direction | Band | None = None,
 ) -> Claim:
-    """Steps saved, as a mean over the comparisons. The tables' value goes before `claimed`."""
+    """Steps saved, as a mean over the comparisons. The claimed share is that of the tables."""
+    tasks = list(dict.fromkeys(task for task, _, _ in comparisons))
+    by_task = {
+        task: _saves(name, quantity, says, [c for c in comparisons if c[0] == task], test)
+        for task in (tasks if len(tasks) > 1 else [])
+    }
+    readings: dict[str, Mapping[str, str]] = dict(_THRESHOLDS)
+    if any(_is_lihr(arm) for _, arm, _ in comparisons):
+        readings |= _PARTNERS
+    measure = partial(_saving, comparisons)
+    test = test or Direction(margin=TIE_MARGIN)
+    claim = Claim(name, quantity, says, test, measure, "{:.0%}", readings, by_task)
 
-    def measure(
-        evidence: Evidence,
-        partners: str | None = None,
-        accuracy: float = GROKKED,
-        without: Collection[str] = (),
-    ) -> Finding:
-        seeds = evidence.profile.ablation_seeds if in_ablation else None
-
-        def runs(task: str, arm: Arm) -> list[Run]:
-            return evidence.runs(task, with_partners(arm, partners), seeds)
-
-        kept = [(runs(t, one), runs(t, other)) for t, one, other in comparisons if t not in without]
-        return saving(kept, accuracy)
-
-    tabled = [(_tabled_steps(t, one), _tabled_steps(t, other)) for t, one, other in comparisons]
-    tables = NO_VALUE
-    if ratios := [one / other for one, other in tabled if one and other]:
-        claimed, more = 1 - fmean(ratios), fmean(1 / each for each in ratios) - 1
-        tables = PERCENT(claimed) + f" (the other takes {PERCENT(more)} more)" * (more > 0)
-    test = band or (Direction() if claimed is None else Effect(claimed))
-    readings: dict[str, Mapping[str, object]] = {**TRAIN_OR_ORBIT, **_THRESHOLDS}
-    if {task in _QUADRATICS for task, _, _ in comparisons} == {True, False}:
-        readings["the quadratics left out"] = {"without": _QUADRATICS}
-    return Claim(name, f"Steps saved: {quantity}", says, test, measure, PERCENT, tables, readings)
+    pairs = [(_tabled_steps(t, one), _tabled_steps(t, other)) for t, one, other in comparisons]
+    ratios = [one / other for (one, _), (other, _) in pairs]
+    if math.isnan(claimed := 1 - fmean(ratios)):
+        return claim
+    if by_task:  # the text's percentages mostly fit the tables with the other denominator
+        says += f"; in its tables, the other takes {fmean(1 / r for r in ratios) - 1:.0%} more"
+    deviations = [sum(std / mean for mean, std in pair) for pair in pairs]
+    return replace(
+        claim,
+        says=says,
+        test=Effect(claimed, margin=TIE_MARGIN),
+        within_spread=overlap(list(map(math.log, ratios)), deviations),
+    )
 
 
 def _on(tasks: Sequence[str], one: Arm, *others: Arm) -> list[Comparison]:
     return [(task, one, other) for task in tasks for other in others]
 
 
-def _on_add(name: str, one: Arm, other: Arm, says: str, in_ablation: bool = False) -> Claim:
-    quantity = f"{one.label} against {in_a_sentence(other.label)}, on a + b"
-    return _saves(name, quantity, says, [("add", one, other)], in_ablation=in_ablation)
-
-
-def _delay(evidence: Evidence, accuracy: float = GROKKED) -> Finding:
-    runs = evidence.runs("quad", _DECAY)
-    return ratio(
-        [[(steps_bounds(run, accuracy), steps_bounds(run, split="train"))] for run in runs]
-    )
+def _delay(evidence: Evidence, steps: str = "steps_to_99") -> Finding:
+    runs = evidence.runs("quad", _DECAY, "baseline", steps)
+    pairs = zip(_bounds(runs, steps), _bounds(runs, "steps_to_fit"), strict=True)
+    return ratio([[pair] for pair in pairs])
 
 
 def claims() -> list[Claim]:
-    fewer = "LIHR consistently takes fewer steps than the baselines (§3.2)"
-    baselines = map(Arm, ["weight_decay", "sam", "nso", "data_aug", "grok_transfer"])
-    noise_only = Arm("lihr_rand", "noise alone", alpha=0.0)
-    random = Arm("lihr_rand", "random partners", partners="random")
+    fewer = "Consistently fewer steps (§3.2)"
+    sam, dropout, transfer = map(Arm, ["sam", "dropout", "grok_transfer"])
+    noise_alone = Arm("lihr_rand", "Noise alone", alpha=0.0)
+    random = Arm("lihr_rand", "Random partners", partners="random")
+    small_start = Arm("weight_decay", "Small initialisation", init_std=0.02)
     by_alpha = [
-        (task, Arm("lihr_rand", alpha=alpha), _ALPHA_ONE) for task, alpha in _BEST_ALPHA.items()
+        (task, Arm("lihr_rand", f"LIHR-RAND at α = {alpha}", alpha=alpha), _ALPHA_ONE)
+        for task, alpha in _BEST_ALPHA.items()
     ]
-    small_init = Arm("weight_decay", "Small initialisation", init_std=SMALL_INIT_STD)
-    three = "on the three main tasks"
+
+    def on_add(name: str, quantity: str, says: str, one: Arm, other: Arm) -> Claim:
+        return _saves(name, f"{quantity}, on a + b", says, [("add", one, other)])
+
+    def on_quad(name: str, quantity: str, says: str, one: Arm, test: Band | None = None) -> Claim:
+        quantity = f"{quantity} against weight decay, on a² + ab + b²"
+        return _saves(name, quantity, says, [("quad", one, _DECAY)], test)
+
+    def on_main(name: str, says: str, one: Arm, other: Arm, test: Effect | None = None) -> Claim:
+        quantity = f"{one.label} against {other.label}, on Table 1's three tasks"
+        return _saves(name, quantity, says, _on(MAIN, one, other), test)
+
+    invariance = "The gain comes from invariant structure (abstract); not tested there"
     return [
-        _on_add("T1", _RAND, _DECAY, fewer, in_ablation=True),
-        _on_add("T2", _MAX, _DECAY, fewer),
-        _on_add("T3", _NSO, _DECAY, "Table 4 alone"),
-        _on_add("T4", _RAND, _NSO, fewer),
-        _on_add("T5", _MAX, _NSO, fewer),
-        _on_add("T6", _RAND, _AUG, "The noise is essential (§1)"),
-        _on_add("T7", _RAND, noise_only, "The augmentation is essential (§1)", in_ablation=True),
-        _on_add(
-            "T8",
+        on_add("T1", "LIHR-RAND against weight decay", fewer, _RAND, _DECAY),
+        on_add("T2", "LIHR-MAX against weight decay", fewer, _MAX, _DECAY),
+        on_add("T3", "NSO against weight decay", "Table 4 alone", _NSO, _DECAY),
+        on_add("T4", "LIHR-RAND against NSO", fewer, _RAND, _NSO),
+        on_add("T5", "LIHR-MAX against NSO", fewer, _MAX, _NSO),
+        on_add("T6", "LIHR-RAND against augmentation", "The noise is essential (§1)", _RAND, _AUG),
+        on_add(
+            "T7",
+            "LIHR-RAND against noise alone",
+            "The augmentation is essential (§1)",
             _RAND,
-            random,
-            "The gain comes from invariant structure (abstract); not tested there",
-            in_ablation=True,
+            noise_alone,
         ),
-        _saves(
-            "T9",
-            f"LIHR-MAX against NSO, {three}",
-            "Over 60% (abstract, §3.2)",
-            _on(MAIN, _MAX, _NSO),
-        ),
-        _saves(
-            "T10", f"LIHR-MAX against SAM, {three}", "Over 60% (§1)", _on(MAIN, _MAX, Arm("sam"))
-        ),
-        _saves(
-            "T11",
-            f"LIHR-MAX against GrokTransfer, {three}",
-            "Over 70% (§3.2)",
-            _on(MAIN, _MAX, Arm("grok_transfer")),
-        ),
+        on_add("T8", "LIHR-RAND against random partners", invariance, _RAND, random),
+        on_main("T9", "Over 60% (abstract, §3.2)", _MAX, _NSO),
+        on_main("T10", "Over 60% (§1)", _MAX, sam),
+        on_main("T11", "Over 70% (§3.2)", _MAX, transfer),
         _saves(
             "T12",
             "LIHR-RAND against five baselines, on the asymmetric tasks",
             "40% (B.2)",
-            _on(ASYMMETRIC, _RAND, *baselines),
+            _on(ASYMMETRIC, _RAND, _DECAY, sam, _NSO, _AUG, transfer),
         ),
-        _saves(
-            "T13",
-            f"LIHR-RAND against mixup, {three}",
-            "57% (§3.3)",
-            _on(MAIN, _RAND, Arm("mixup")),
-            claimed=0.57,
-        ),
+        on_main("T13", "57% (§3.3)", _RAND, Arm("mixup", "mixup"), Effect(0.57, margin=TIE_MARGIN)),
         _saves(
             "T14",
-            f"Table 7's best α against α = 1, {three}",
+            "Table 7's best α against α = 1, on its three tasks",
             "α = 1 takes 43% longer (§3.3)",
             by_alpha,
         ),
-        _saves(
-            "T15",
-            "dropout against weight decay, on a² + ab + b²",
-            "8% (§2.2)",
-            _on(["quad"], Arm("dropout"), _DECAY),
-        ),
-        _saves(
-            "T16",
-            "SAM against weight decay, on a² + ab + b²",
-            "SAM takes more steps (Figure 2)",
-            _on(["quad"], Arm("sam"), _DECAY),
-        ),
+        on_quad("T15", "Dropout", "8% (§2.2)", dropout),
+        on_quad("T16", "SAM", "SAM takes more steps (Figure 2)", sam),
         Claim(
             "T17",
-            "Steps to generalise over steps to fit: weight decay on a² + ab + b²",
+            "Weight decay's steps to generalise over its steps to fit, on a² + ab + b²",
             "2.3× (§2.2)",
             Effect(2.3, none=1),
             _delay,
-            TIMES,
-            readings=_THRESHOLDS,
+            "{:.1f}×",
+            _THRESHOLDS,
         ),
         _saves(
             "T18",
@@ -171,16 +213,22 @@ def claims() -> list[Claim]:
             "7% (B.3)",
             _on(MAIN + ASYMMETRIC, _RAND, _MAX),
         ),
-        *(
-            _on_add(f"T{number}", _RAND, Arm(method), fewer)
-            for number, method in enumerate(["dropout", "sam", "frob_sam", "grok_transfer"], 19)
+        on_add("T19", "LIHR-RAND against dropout", fewer, _RAND, dropout),
+        on_add("T20", "LIHR-RAND against SAM", fewer, _RAND, sam),
+        on_add("T21", "LIHR-RAND against Frob-SAM", fewer, _RAND, Arm("frob_sam")),
+        on_add("T22", "LIHR-RAND against GrokTransfer", fewer, _RAND, transfer),
+        on_add(
+            "T23",
+            "Small initialisation against weight decay",
+            "It helps on addition (C.2)",
+            small_start,
+            _DECAY,
         ),
-        _on_add("T23", small_init, _DECAY, "It helps on addition (C.2)"),
-        _saves(
+        on_quad(
             "T24",
-            "small initialisation against weight decay, on a² + ab + b²",
+            "Small initialisation",
             "It does not suffice on harder tasks (C.2)",
-            _on(["quad"], small_init, _DECAY),
-            band=Band(-math.inf, 0.5),
+            small_start,
+            Band(-math.inf, 0.5),
         ),
     ]

@@ -1,0 +1,107 @@
+"""The gate: whether the runs behind a finding can test the claim at all.
+
+Each condition returns what is wrong with one arm on one task, or None.
+"""
+
+import math
+
+import pandas as pd
+
+from lihr_utils.claims.evidence import Use, tabled
+from lihr_utils.claims.rule import TOO_LITTLE_OF_THE_EFFECT, Claim, Effect
+from lihr_utils.tasks.text import TEXT_OPERATIONS
+
+FITTED = 0.95
+REGIME_POINTS, REGIME_FACTOR = 10, 2
+PAPERS_RATES = (1e-4, 1e-3)
+POSTERS_WORST_ERROR = 37.2
+"""In percent, among its models trained from scratch on ImageNet."""
+
+
+def _name(runs: pd.DataFrame) -> str:
+    first = runs.iloc[0]
+    title = first["task_title"].lower() + " as text" * (first["task"] in TEXT_OPERATIONS)
+    return f"{first['arm']} on {title}"
+
+
+def _unfitted(runs: pd.DataFrame) -> str | None:
+    # A run with a fixed budget is read at its end, and any other on its way.
+    scores = runs["train_acc"].where(runs["fixed_budget"], runs["best_train_acc"]).fillna(0)
+    if scores.min() >= FITTED:
+        return None
+    name = _name(runs[scores == scores.min()])
+    return f"{name} gets only {math.floor(100 * scores.min())}% of its training set right."
+
+
+def _other_accuracy(runs: pd.DataFrame) -> str | None:
+    task, method = runs["task"].iloc[0], runs["method"].iloc[0]
+    ours = 100 * runs["all_acc" if task in TEXT_OPERATIONS else "test_acc"].fillna(0).mean()
+    for theirs, _ in (tabled(task, method, table) for table in (2, 5)):
+        if abs(ours - theirs) > REGIME_POINTS:
+            return f"{_name(runs)} scores {ours:.0f}%, and the paper's {theirs:.0f}%."
+    return None
+
+
+def _other_pace(runs: pd.DataFrame, column: str) -> str | None:
+    theirs, _ = tabled(runs["task"].iloc[0], runs["method"].iloc[0], 4)
+    ours, censored = runs[column].fillna(runs["steps"]).mean(), runs[column].isna().any()
+    alike = not censored and theirs / REGIME_FACTOR <= ours <= theirs * REGIME_FACTOR
+    if alike or math.isnan(theirs):
+        return None
+    steps = f"{'over ' * int(censored)}{ours:,.0f} steps to {column.removeprefix('steps_to_')}%"
+    return f"{_name(runs)} takes {steps}, and the paper's {theirs:,.0f}."
+
+
+def _other_regime(use: Use, full_size: bool) -> str | None:
+    runs = use.runs
+    if use.role == "poster":
+        worst = 100 * (1 - runs["test_acc"].min())
+        if worst > POSTERS_WORST_ERROR + REGIME_POINTS:
+            theirs = f"the poster's to {POSTERS_WORST_ERROR:.0f}%"
+            return f"Held-out errors go up to {worst:.0f}%, and {theirs}."
+    if use.role != "baseline" or runs["method"].iloc[0].startswith("lihr"):
+        return None
+    if runs["model"].iloc[0] != "transformer":
+        return _other_accuracy(runs)
+    # The paper's steps say nothing of those at another size.
+    return _other_pace(runs, use.scored or "steps_to_99") if full_size else None
+
+
+def _forced(use: Use, claim: Claim, shows_large_operands: bool) -> str | None:
+    runs = use.runs
+    if use.scored == "ood_acc" and not shows_large_operands:
+        return "No training input or partner holds a large operand, so every method must guess."
+    if use.scored not in ("all_acc", "test_acc"):
+        return None
+    if use.role == "baseline":
+        room = 100 * (1 - runs[use.scored].mean())
+        if isinstance(claim.test, Effect) and room < TOO_LITTLE_OF_THE_EFFECT * claim.test.claimed:
+            return f"{_name(runs)} scores {100 - room:.1f}%, which leaves no room for the gain."
+        return None
+    first = runs.iloc[0]
+    if (first["method"], first["partners"]) == ("data_aug", "train") and use.scored == "all_acc":
+        return "Leak-free augmentation of a finite table only redraws its training set."
+    return None
+
+
+def _other_rate(runs: pd.DataFrame) -> str | None:
+    least, most = PAPERS_RATES
+    rates = [rate for rate in runs["lr"] if not least <= rate <= most]
+    if runs["model"].iloc[0] != "transformer" or not rates:
+        return None
+    where = f"On {runs['task_title'].iloc[0]}, the learning rate"
+    return f"{where} {max(rates):g} is outside the paper's range."
+
+
+def failures(claim: Claim, uses: list[Use], full_size: bool) -> dict[str, str]:
+    """Name each condition that fails, with its first reason."""
+    lifted = any((use.runs["group"] == "lifted").any() for use in uses)
+    own_setting = full_size and claim.like_for_like  # there, a failure to fit is a result
+    reasons = {
+        "fit": (None if own_setting else _unfitted(use.runs) for use in uses),
+        "regime": (_other_regime(use, full_size) for use in uses),
+        "forced": (_forced(use, claim, lifted) for use in uses),
+        "rate": (_other_rate(use.runs) for use in uses),
+    }
+    first = {name: next(filter(None, each), None) for name, each in reasons.items()}
+    return {name: reason for name, reason in first.items() if reason}
