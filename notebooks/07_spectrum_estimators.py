@@ -16,15 +16,22 @@
 # %% [markdown]
 # # 7. Can the estimators be trusted?
 #
-# A Hessian is too large to write down, so everything in notebooks 3 and 4 comes from products $Hv$.
-# Here we try the estimators where the answer is known.
+# The Hessian, the matrix of a loss's second derivatives, is too large to write down. All that
+# notebooks 3, 4 and 8 say about it is estimated from products $Hv$ with vectors. Here we try the
+# estimators where the truth is known.
 #
-# **The questions:** how close do they come, at what cost, and do their error bars tell the truth?
+# **The questions.** How close do they come, at what cost, and do their error bars tell the truth?
 #
-# **What the paper says** (Zhang, Zhang, Liu and Ré, 2025, Appendix A.4). Stochastic Lanczos
-# quadrature (SLQ) matches the true spectrum of two random matrices. After 100 iterations, the trace
-# is off by 2% with SLQ, 0.1% with Hutchinson's estimator and 0.2% with Hutch++. On Llama, a coreset
-# of 10% of the batches gives the trace to 2%, ten times faster.
+# **The answer.** On the paper's test matrix, 100 products give the trace to about 0.6%, and the
+# error bars are then honest. Lanczos draws the whole spectrum well, but is a wasteful way to get
+# the trace. On our models, about a tenth of the batches gives the trace to within 4%, about 8 times
+# faster.
+#
+# **What the paper says** (Zhang, Zhang, Liu and Ré, 2025, Appendix A.4 and Figure 6). Stochastic
+# Lanczos quadrature (SLQ) matches the true spectrum of two random matrices. After 100 iterations,
+# the trace is off by 2% with SLQ, 0.1% with Hutchinson's estimator and 0.2% with Hutch++. On a
+# Llama language model, a tenth of the batches gives the trace to 2%, ten times faster.
+# [Notebook 11](11_claims.ipynb) has the verdicts.
 
 # %% tags=["parameters"]
 profile = "small"  # smoke, quick, small, paper, or a YAML file
@@ -37,135 +44,156 @@ fresh_since = 0.0  # runs finished before this POSIX time are trained again
 backend = "local"  # or stack, gpus, slurm: see docs/scaling.md
 
 # %% tags=["plan"]
-import math
+from itertools import product
 
+import matplotlib.pyplot as plt
+import numpy as np
 import pandas as pd
+import seaborn as sns
 import torch
 
 import lihr_utils as lihr
-from lihr_utils.report import curvature_plots
-from lihr_utils.report.curvature_tables import number
-from lihr_utils.report.toy_problems import wishart_matrices
-from lihr_utils.runs.measures import spectra
-from lihr_utils.runs.stored_values import Measurement
-from lihr_utils.study.gathering import why_empty
-from lihr_utils.study.grid import Arm
-from lihr_utils.study.study import Study
 
-study = Study(profile, overrides, train, device, workers, results, fresh_since, backend)
-sizes, first_task = study.profile.curvature, study.profile.tasks[0]
+study = lihr.Study(profile, overrides, train, device, workers, results, fresh_since, backend)
+sizes = study.profile.curvature
 torch.set_num_threads(1)  # on matrices this small, more threads only wait for each other
+print(study)
 
 # %% [markdown]
-# ## Two matrices with known spectra
+# ## Three estimators
 #
-# The Wishart matrix $ZZ^\top / p$, for a square Gaussian $Z$, has its eigenvalues between 0 and about
-# 4. The spiked one adds 5, 4 and 3 to the first three entries of its diagonal.
+# The *spectrum* of a matrix is the list of its eigenvalues, and the *trace* is their sum. A *probe*
+# is a vector $v$ of random signs.
 #
-# SLQ runs Lanczos from a random vector. The small tridiagonal matrix that comes out has a few
-# eigenvalues, the *nodes*, each with a weight, and together they stand in for the whole spectrum.
+# | Estimator | What it does | What it gives |
+# | --- | --- | --- |
+# | Hutchinson | Averages $v^\top H v$ over probes, at one product each | The trace |
+# | Hutch++ | Spends some products on finding the largest eigenvalues, and probes only the rest | The trace |
+# | SLQ | From each probe, builds a small matrix by the Lanczos algorithm, at one product a step. Its eigenvalues, the *nodes*, each get a weight | The spectrum, and from it the trace |
+#
+# The paper tests them on two matrices. The *Wishart* matrix $ZZ^\top / p$, for a Gaussian $Z$ of
+# size $p \times p$, has its eigenvalues between 0 and about 4. The *spiked* one adds 5, 4 and 3 to
+# the first three entries of its diagonal.
 
 # %%
 p = sizes.matrix_size
-matrices = wishart_matrices(p)
+matrices = lihr.experiments.wishart_matrices(p)
 spiked = matrices["Spiked Wishart"]
 
-panels = {}
-for name, matrix in matrices.items():
-    truth = torch.linalg.eigvalsh(matrix)
-    spectrum = lihr.slq(matrix, sizes.matrix_steps, sizes.matrix_probes)
-    panels[name] = [
-        ("true eigenvalues", (truth, torch.full_like(truth, 1 / p))),
-        ("SLQ", (spectrum.nodes, spectrum.weights)),
-    ]
-
-top = lihr.top_eigenvalues(spiked, k=3)
-exact = torch.linalg.eigvalsh(spiked).flip(0)
-for value, residual, true_value in zip(top.values, top.residuals, exact, strict=False):
-    print(f"eigenvalue {value:.6f} with residual {residual:.0e}; the true one is {true_value:.6f}")
+print(f"true trace                {spiked.trace():.2f}")
+print(f"Hutchinson, 100 products  {lihr.hutchinson(spiked, 100)}")
+print(f"Hutchinson, one product   {lihr.hutchinson(spiked, 1).value:.2f}")
+print(f"SLQ, 100 steps, one probe {lihr.slq(spiked, 100, probes=1).trace.value:.2f}")
+print("largest eigenvalues, true      ", torch.linalg.eigvalsh(spiked).flip(0)[:3].numpy().round(4))
+print("largest eigenvalues, by Lanczos", lihr.top_eigenvalues(spiked, k=3).values.numpy().round(4))
 
 # %% [markdown]
+# The third and fourth lines agree, and not by luck. On the same probe, SLQ's trace *is*
+# Hutchinson's. Its other 99 products tell how the trace is spread over the eigenvalues, and nothing
+# about the sum.
+#
 # ## Trained models, and their coresets
 #
-# For a model, each product is a pass over the data. The paper's shortcut clusters the batches by
-# their loss, and keeps one from each cluster. In the library that is `lihr.coreset(H, fraction)`.
-# We try it on the small transformer, and on a small Llama that reads the task as text.
+# For a model, each product is a pass over the data. The paper's shortcut is a *coreset*: it sorts
+# the batches into clusters by their loss, and keeps one batch from each. In the library that is
+# `lihr.coreset(H, fraction)`. We try it on two models that have learnt $a + b$ under weight decay:
+# the small Llama of [notebook 6](06_language_models.ipynb), and the small transformer.
 
 # %% tags=["plan"]
-grids = {
-    "Transformer": study.grid([first_task], [Arm("weight_decay")]),
-    "Llama": study.grid(
-        study.profile.ood_tasks[:1], [Arm("weight_decay", **study.profile.small_llama)]
-    ),
-}
-study.run("07", *grids.values())
-
-settings = sizes.spectrum_settings
-wanted = {
-    f"{model} on {grid.title(task)}": [
-        Measurement(spectra, run, **settings) for run in grid.runs(task, arm)
-    ]
-    for model, grid in grids.items()
-    for task, arm in grid.cells()
-}
-measured = study.measure("07", [each for group in wanted.values() for each in group])
-frames = {name: measured.of(group) for name, group in wanted.items()}
-
-# %% [markdown]
-# ## Figure 6
-#
-# A model's panel pools the seeds. Where its bars have gaps, Lanczos has put no node; there may
-# still be eigenvalues.
-
-# %%
-coreset = f"{sizes.coreset_fraction:.0%} coreset"
-for name, own in frames.items():
-    panels[name] = [
-        (label, (own[f"{part}_nodes"].sum(), torch.tensor(own[f"{part}_weights"].sum()) / len(own)))
-        for part, label in (("all", "SLQ, all training inputs"), ("coreset", f"SLQ, {coreset}"))
-        if not own.empty
-    ]
-origin = f"matrices of size {p}, from seed 0; models {measured.provenance()}"
-study.figure("figure_6", curvature_plots.densities(panels), origin)
-
-# %% [markdown]
-# The coreset's error has two parts. Probe noise is in the standard error. The other part is a bias,
-# since batches of equal loss need not bend alike, and no error bar shows it. To see the bias, we take
-# both traces with `lihr.trace`, at equal numbers of products.
-
-# %%
-rows = [
-    {
-        "Model": name,
-        "Seed": str(row.seed),
-        "Trace, all inputs": f"{number(row.all_trace)} ± {number(row.all_trace_stderr)}",
-        "Trace, coreset": f"{number(row.coreset_trace)} ± {number(row.coreset_trace_stderr)}",
-        "Coreset's error": f"{abs(row.coreset_trace / row.all_trace - 1):.1%} ± "
-        f"{math.hypot(row.all_trace_stderr, row.coreset_trace_stderr) / abs(row.all_trace):.1%}",
-        "Batches kept": f"{row.coreset_batches} of {row.all_batches}",
-        "SLQ's speed-up": f"{row.all_seconds / row.coreset_seconds:.1f}×",
-    }
-    for name, own in frames.items()
-    for row in own.itertuples()
+llama = lihr.Arm("weight_decay", "Small Llama", **study.profile.small_llama)
+runs = [
+    study.runs(study.profile.ood_tasks[0], llama),
+    study.runs(study.profile.tasks[0], lihr.Arm("weight_decay", "Small transformer")),
 ]
-study.table(
-    "coreset",
-    pd.DataFrame(rows or [{"Coreset's error": why_empty(measured.frame)}]),
-    f"A {coreset} of batches of {sizes.coreset_batch}, ± one standard error. The speed-up counts "
-    "the time for choosing it, and is timed once, so it is rough. The paper has 2% and 10×, on Llama.",
-    measured,
+models = study.measure("spectra", pd.concat(runs), **sizes.spectrum_settings)
+
+# %% [markdown]
+# ## Figure 6: the spectra
+
+
+# %%
+def draw(ax: plt.Axes, reference: tuple, estimate: tuple, labels: list[str]) -> None:
+    """Each spectrum is its nodes and their weights."""
+    bins = np.histogram_bin_edges(np.concatenate([reference[0], estimate[0]]), 24)
+    ax.hist(reference[0], bins, weights=reference[1], color="#CCCCCC", label=labels[0], log=True)
+    ax.hist(estimate[0], bins, weights=estimate[1], histtype="step", lw=1.5, label=labels[1])
+    ax.legend()
+
+
+# %%
+figure, axes = plt.subplots(2, 2, figsize=(10, 6), layout="constrained")
+for ax, (name, matrix) in zip(axes[0], matrices.items(), strict=True):
+    truth = torch.linalg.eigvalsh(matrix), np.full(p, 1 / p)
+    found = lihr.slq(matrix, sizes.matrix_steps, sizes.matrix_probes)
+    draw(ax, truth, (found.nodes, found.weights), ["true eigenvalues", "SLQ"])
+    ax.set(title=name, xlabel="eigenvalue", ylabel="share of the eigenvalues")
+
+for ax, (name, own) in zip(axes[1], models.groupby("arm", sort=False), strict=True):
+    if len(own := own.dropna(subset="all_trace")):
+        everything, few = (
+            (
+                np.concatenate([*own[f"{on}_nodes"]]),
+                np.concatenate([*own[f"{on}_weights"]]) / len(own),
+            )
+            for on in ("all", "coreset")
+        )
+        draw(ax, everything, few, ["SLQ, all training inputs", "SLQ, coreset"])
+    ax.set(title=name, xlabel="eigenvalue", ylabel="share of the eigenvalues")
+
+alt = "Estimated spectra over their references, for two random matrices and two trained models."
+study.figure("figure_6", figure, models, alt=alt)
+
+# %% [markdown]
+# The line should follow the grey bars. In the upper row it does, down to the three spikes, each a
+# single eigenvalue among 500.
+#
+# The lower row pools the seeds, and has no truth to compare with: the bars are SLQ on all training
+# inputs. A trained model's spectrum is quite unlike the test matrices'. Mind the logarithmic axis:
+# over 99.9% of the eigenvalues fall in the one bar at zero, and a few are far larger. The coreset
+# finds the same shape. Where a bar is missing, Lanczos has put no node, though there may be
+# eigenvalues.
+#
+# ## How good is a coreset's trace?
+#
+# Batches of equal loss need not bend alike, so a coreset has a bias, which its error bar does not
+# show. To see it, we take both traces with `lihr.trace`, and enough probes to make their noise
+# small.
+
+# %%
+coresets = models[
+    ["arm", "seed", "all_trace", "coreset_trace", "all_batches", "coreset_batches"]
+].assign(
+    error=(models["coreset_trace"] / models["all_trace"] - 1).abs(),
+    stderr=np.hypot(models["all_trace_stderr"], models["coreset_trace_stderr"])
+    / models["all_trace"].abs(),
+    paper_error=0.02,
+    speed_up=models["all_seconds"] / models["coreset_seconds"],
+    paper_speed_up=10,
 )
 
+# %% tags=["hide-input"]
+titles = {"arm": "Model", "seed": "Seed", "error": "Error", "paper_error": "Paper's error"}
+titles |= {"stderr": "Probe noise", "speed_up": "Speed-up", "paper_speed_up": "Paper's speed-up"}
+formats = {"Error": "{:.1%}", "Paper's error": "{:.0%}", "Probe noise": "± {:.1%}"}
+formats |= {"Speed-up": "{:.1f}×", "Paper's speed-up": "{:.0f}×"}
+caption = "A coreset against all training inputs. Probe noise is one standard error."
+if hardware := " and ".join(models.dropna(subset="all_trace")["hardware"].unique()):
+    caption += (
+        f" The speed-up is SLQ's, with the time to choose the coreset, timed once on {hardware}."
+    )
+shown = coresets[list(titles)].rename(columns=titles)
+study.table("coreset", coresets, caption, models, shown, formats)
+
 # %% [markdown]
+# The errors are of the paper's size, at most 3.4%. The coreset keeps 4 of 35 batches, so the
+# speed-up cannot be much over 35 / 4.
+#
 # ## Error against cost
 #
-# "100 iterations" is no fair unit: one SLQ probe of 100 steps knows no more about the trace than
-# Hutchinson's estimator does after *one* product, since the two agree exactly on the same probes. So
-# we give each estimator the same number of products, and SLQ spends four on each probe.
-#
-# Hutch++ first finds the largest eigenvalues, and probes only the rest. That should pay where a few
-# of them dominate, as they often do in a trained network. The paper's matrices are not like that, so
-# we add one whose $k$-th eigenvalue is $1 / k^2$.
+# The paper gives each estimator "100 iterations", which leaves SLQ with a single probe. Here each
+# gets the same number of products, and SLQ spends four on each probe. Hutch++ should pay where a
+# few eigenvalues make up most of the trace. The paper's matrices are not like that, so we add one
+# whose $k$-th eigenvalue is $1 / k^2$.
 
 # %%
 rotation = torch.linalg.eigh(matrices["Wishart"]).eigenvectors
@@ -175,56 +203,94 @@ estimators = {
     "Hutch++": lihr.hutchpp,
     "SLQ": lambda H, products, seed: lihr.slq(H, 4, products // 4, seed).trace,
 }
-trials = []
+rows = []
 for name, matrix in (matrices | {"Eigenvalues 1/k²": decaying}).items():
     truth = float(matrix.trace())
-    for products in sizes.matrix_products:
-        for estimator, estimate in estimators.items():
-            for seed in range(sizes.matrix_seeds):
-                result = estimate(matrix, products, seed)
-                covered = abs(result.value - truth) <= 2 * result.stderr
-                trials.append((name, products, estimator, result.value / truth - 1, covered))
-trials = pd.DataFrame(trials, columns=["matrix", "products", "estimator", "error", "covered"])
+    for estimator, products, seed in product(
+        estimators, sizes.matrix_products, range(sizes.matrix_seeds)
+    ):
+        found = estimators[estimator](matrix, products, seed)
+        covered = abs(found.value - truth) <= 2 * found.stderr
+        rows.append((name, estimator, products, abs(found.value / truth - 1), covered))
+trials = pd.DataFrame(rows, columns=["matrix", "estimator", "products", "error", "covered"])
 
-origin = f"matrices of size {p}; probe seeds 0 to {sizes.matrix_seeds - 1}"
-study.figure("estimator_error", curvature_plots.error_against_cost(trials), origin)
 
-# %% [markdown]
-# ## What we see
-#
-# A standard error is itself estimated from the probes. With many, two of them cover the truth 95% of
-# the time; with a handful they cover it less often. SLQ has a quarter of Hutchinson's probes here.
+def root_mean_square(errors: pd.Series) -> float:
+    return np.sqrt(np.mean(np.square(errors)))
+
+
+errors = trials.groupby(["matrix", "estimator", "products"], sort=False, as_index=False).agg(
+    error=("error", root_mean_square), covered=("covered", "mean")
+)
+
 
 # %%
-fewest, most = min(sizes.matrix_products), max(sizes.matrix_products)
-rows = []
-for (name, estimator), own in trials.groupby(["matrix", "estimator"], sort=False):
-    row = {"Matrix": name, "Estimator": estimator}
-    for products in (fewest, most):
-        errors, covered = own.loc[own["products"] == products, ["error", "covered"]].T.to_numpy()
-        row[f"Error at {products}"] = f"{(errors**2).mean() ** 0.5:.2%}"
-        row[f"Covered at {products}"] = f"{covered.sum()} of {len(covered)}"
-    rows.append(row)
-study.table(
-    "estimators",
-    pd.DataFrame(rows),
-    "The trace's root-mean-square error by number of products, and how often two standard errors "
-    "cover the truth.",
-    origin,
-)
+colours = dict(zip(estimators, ["#0077BB", "#EE7733", "#009988"], strict=True))
+figure, axes = plt.subplots(1, 3, figsize=(10, 3.6), sharey=True, layout="constrained")
+for ax, (name, own) in zip(axes, trials.groupby("matrix", sort=False), strict=True):
+    cost = {"x": "products", "y": "error", "hue": "estimator", "palette": colours, "ax": ax}
+    sns.lineplot(errors[errors["matrix"] == name], marker="o", legend=ax is axes[0], **cost)
+    sns.scatterplot(own, s=10, alpha=0.25, linewidth=0, legend=False, **cost)
+    ax.set(title=name, xscale="log", yscale="log", ylabel="relative error of the trace")
+    ax.set_xticks(sizes.matrix_products, sizes.matrix_products)
+    ax.minorticks_off()
+    ax.yaxis.set_major_formatter(lambda share, _: f"{100 * share:g}%")
+origin = f"matrices of size {p}; probe seeds 0 to {sizes.matrix_seeds - 1}"
+alt = "The error of three trace estimators against the number of products, on three matrices."
+study.figure("estimator_error", figure, origin, alt=alt)
 
-same_probes = lihr.slq(spiked, sizes.matrix_steps, probes=1).trace, lihr.hutchinson(spiked, 1)
-study.say(
-    f"The spiked matrix has the trace {spiked.trace():.2f}. From one probe, {sizes.matrix_steps} "
-    f"steps of SLQ give {same_probes[0].value:.2f}, and one product gives {same_probes[1].value:.2f}."
+# %% tags=["hide-input"]
+ends = min(sizes.matrix_products), max(sizes.matrix_products)
+shown = errors.set_index(["matrix", "estimator"]).rename_axis(["Matrix", "Estimator"])
+shown = pd.DataFrame(
+    {
+        f"{column.capitalize()} at {products}": shown.loc[shown["products"] == products, column]
+        for column in ("error", "covered")
+        for products in ends
+    }
 )
+formats = {title: "{:.2%}" if title.startswith("Error") else "{:.0%}" for title in shown}
+caption = (
+    "The trace's root-mean-square error by the number of products. “Covered” is the share of trials "
+    "in which the truth lies within two standard errors."
+)
+study.table("estimators", errors, caption, origin, shown, formats)
 
 # %% [markdown]
+# A line is the root-mean-square error, and each faint dot is one trial. On the paper's matrices,
+# plain Hutchinson is the best of the three. Where a few eigenvalues dominate, Hutch++ wins by far:
+# 0.05% against 7.5% at 100 products.
+#
+# An honest error bar covers the truth in 95% of the trials. At 100 products ours do so in 97%, over
+# all rows. At 12 products they do so in only 85%, since the standard error is itself estimated from
+# a handful of probes. A single row has just 20 trials, so its share is rough.
+#
+# ## Beside the paper's errors
+#
+# Last, the paper's own comparison on the spiked matrix, with SLQ as one probe of 100 steps.
+
+# %%
+iterations = estimators | {"SLQ": lambda H, steps, seed: lihr.slq(H, steps, 1, seed).trace}
+rows = []
+for name, paper in {"Hutchinson": 0.001, "Hutch++": 0.002, "SLQ": 0.02}.items():
+    found = [iterations[name](spiked, 100, seed).value for seed in range(sizes.matrix_seeds)]
+    error = np.abs(np.array(found) / float(spiked.trace()) - 1)
+    rows.append((name, root_mean_square(error), paper, (error <= paper).mean()))
+beside = pd.DataFrame(rows, columns=["Estimator", "Our error", "Paper", "Trials at least as good"])
+formats = {"Our error": "{:.1%}", "Paper": "{:.1%}", "Trials at least as good": "{:.0%}"}
+caption = "The error of the spiked matrix's trace after 100 iterations; ours is a root mean square."
+study.table("estimators_100", beside, caption, origin, formats=formats)
+
+# %% [markdown]
+# The order is the paper's, and our errors are larger. That is to be expected. With $m$ probes, the
+# relative error on such a matrix is about $\sqrt{2 / (mp)}$, which for our $p = 500$ is 0.6% with
+# 100 probes and 6% with one. The paper does not give its $p$, or say that it averages over trials.
+# A larger matrix, or a lucky draw, gives its figures.
+#
 # ## Something to try
 #
-# In the first cell, set `profile = "quick"`, which trains in minutes. Then change `overrides`, and run
-# the notebook again.
-#
-# - `{"coreset_batch": 8}`: smaller batches give k-means more to choose from. Does the bias fall?
-# - `{"matrix_size": 2000}`: why does the *relative* error on the Wishart matrix shrink with its size?
-# - Point `lihr.Hessian` at a model of your own: [the curvature page](../docs/curvature.md) shows how.
+# - Set `overrides = {"matrix_size": 2000}` in the first cell. Do the errors halve, as that formula
+#   says?
+# - Give `decaying` the eigenvalues $1 / k$. Does Hutch++ still win?
+# - Point `lihr.Hessian` at a model of your own: [the curvature page](../docs/curvature.md) shows
+#   how.

@@ -16,15 +16,25 @@
 # %% [markdown]
 # # 8. Does sharpness predict generalisation?
 #
-# LIHR rests on the idea that flatter is better. *A Modern Look at the Relationship between Sharpness
-# and Generalization* (Andriushchenko, Croce, Müller, Hein and Flammarion, 2023) tested that idea on
-# populations of vision and language models.
+# LIHR rests on the idea that a flat minimum generalises better than a sharp one. The poster of *A
+# Modern Look at the Relationship between Sharpness and Generalization* (Andriushchenko, Croce,
+# Müller, Hein and Flammarion, 2023) doubts it. We take its measures of sharpness and the paper's,
+# and ask each to rank a population of small transformers.
 #
-# **What its poster says.** Sharpness does not correlate well with test error. It does correlate,
-# negatively, with the learning rate, most of all within subgroups of like models. Even in a toy
-# model, which measure is right depends on the data.
+# **The question.** Does the paper's label-invariant trace rank models by their held-out error
+# better than the older measures do?
 #
-# **The question:** does the label-invariant trace do better than the measures that failed there?
+# **The answer.** Among our models it does better than the plain trace, and worse than the poster's
+# adaptive sharpness: their rank correlations with the error are 0.31, 0.13 and 0.53. Within weight
+# decay or SAM alone, it ranks no better than chance, while the mere size of the weights does rank
+# them. These models were stopped in the middle of grokking, so this **does not test the poster's
+# claim**, which is about models that have finished training.
+#
+# **What the two say.** The paper calls its measure "a much more accurate predictor of
+# generalization than existing sharpness measures" (Zhang, Zhang, Liu and Ré, 2025, §1). The poster
+# finds that sharpness does not correlate well with test error, that it falls as the learning rate
+# rises, and that even in a toy model the right measure depends on the data.
+# [Notebook 11](11_claims.ipynb) has the verdicts.
 
 # %% tags=["parameters"]
 profile = "small"  # smoke, quick, small, paper, or a YAML file
@@ -37,270 +47,333 @@ fresh_since = 0.0  # runs finished before this POSIX time are trained again
 backend = "local"  # or stack, gpus, slurm: see docs/scaling.md
 
 # %% tags=["plan"]
+import matplotlib.pyplot as plt
 import pandas as pd
+import seaborn as sns
 import torch
 
 import lihr_utils as lihr
-from lihr_utils.report import curvature_plots, curvature_tables
-from lihr_utils.report.curvature_tables import correlation_table, correlations
-from lihr_utils.report.language_tables import ood_arms
-from lihr_utils.report.toy_problems import diagonal_networks
-from lihr_utils.runs.measures import ood_sharpness, sharpness
-from lihr_utils.runs.stored_values import Measurement
-from lihr_utils.study.grid import METHOD_LABELS, Arm
-from lihr_utils.study.study import Study
 
-study = Study(profile, overrides, train, device, workers, results, fresh_since, backend)
-sizes, first_task = study.profile.curvature, study.profile.tasks[0]
+study = lihr.Study(profile, overrides, train, device, workers, results, fresh_since, backend)
+sizes = study.profile.curvature
 torch.set_num_threads(1)  # on matrices this small, more threads only wait for each other
+print(study)
 
 # %% [markdown]
-# ## The measures
+# ## Twelve measures and a control
 #
-# *Adaptive* sharpness moves each weight in proportion to its size, and records the rise of the loss
-# on a batch of $m$ training inputs:
+# - The **trace** of the Hessian and its largest eigenvalue, **λmax**, are the classic ones.
+# - The **invariant trace** and the **mixed loss** are the paper's: the trace and the loss part of
+#   the way to a partner with the same label ([notebook 3](03_hessian_directions.ipynb)). A † marks
+#   the version that draws partners from the whole orbit. It sees held-out inputs with their labels,
+#   so it has a head start.
+# - **Adaptive sharpness** is the poster's. It moves each weight in proportion to its size, and
+#   records how much the training loss $L$ rises, on average or in the worst case within a radius
+#   $\rho$:
 #
 # $$S_\text{avg} = \mathbb{E}_{\delta \sim \mathcal{N}(0,\ \rho^2 \operatorname{diag} w^2)}\,
 # L(w + \delta) - L(w), \qquad
 # S_\text{max} = \max_{\lVert \delta / |w| \rVert \le \rho} L(w + \delta) - L(w).$$
 #
-# *Normalised* means that each row of logits is first divided by its standard deviation.
-#
-# A measure marked † draws partners from the whole orbit, so it **touches held-out inputs**, and knows
-# their labels. It is partly a test score, and has a head start. The others see training inputs alone.
+# The radius is in the L∞ or the L2 norm. *Normalised* means that the model's scores for the
+# answers, its logits, are first divided by their standard deviation. The poster's main measure is
+# the worst case in L∞, normalised. As a control, we add the **weight norm**, the size of the
+# weights, which knows nothing of curvature.
 
-# %% tags=["plan"]
-measures = {
+# %%
+MEASURES = {
     "trace": "trace",
+    "top": "λmax",
     "trace_train": "invariant trace",
     "trace_orbit": "invariant trace †",
-    "top": "λmax",
-    "average": "average-case",
-    "average_normalised": "average-case, normalised",
-    "worst_inf": "worst-case L∞",
-    "worst_inf_normalised": "worst-case L∞, normalised",
-    "worst_2": "worst-case L2",
-    "worst_2_normalised": "worst-case L2, normalised",
     "loss_train": "mixed loss",
     "loss_orbit": "mixed loss †",
+    "average": "average case",
+    "average_normalised": "average case, normalised",
+    "worst_2": "worst case L2",
+    "worst_2_normalised": "worst case L2, normalised",
+    "worst_inf": "worst case L∞",
+    "worst_inf_normalised": "worst case L∞, normalised",
 }
-settings = sizes.sharpness_settings
-print(settings)
+MAIN = {name: MEASURES[name] for name in ("trace", "trace_train", "worst_inf_normalised")}
+CONTROL = {"weight_norm": "weight norm"}
 
 # %% [markdown]
 # ## A population
 #
-# Sharpness can be compared only on one loss surface, so all models share an architecture and a split.
-# Left to finish, they would all reach 100%. So we stop them at one budget, at which most have fitted
-# the training set and are at different points on their way to the rest. Models whose training loss is
-# still high are not near a minimum, and are left out.
+# Sharpness can be compared only on one loss surface, so all our models share an architecture and a
+# split of $a + b$. They differ in learning rate, weight decay, seed and method: weight decay alone,
+# SAM (sharpness-aware minimisation) or LIHR-RAND. Left to finish, they would all be perfect, with
+# nothing to rank. So we stop them at one step, and keep those whose training loss is low by then.
 
 # %% tags=["plan"]
-arms = [Arm(method, **changes) for method, changes in sizes.population]
-grid = study.grid([first_task], arms, sizes.population_seeds)
-study.run("08", grid)
-
-runs = [run for arm in arms for run in grid.runs(first_task, arm)]
-measured = study.measure("08_population", [Measurement(sharpness, run, **settings) for run in runs])
-models = measured.frame[measured.frame["train_loss"] <= sizes.population_max_loss]
-population = (
-    f"{len(models)} of {len(runs)} models on {grid.title(first_task)}, at step "
-    f"{sizes.population_steps:,} and a training loss of at most {sizes.population_max_loss:g}"
-)
-origin = f"{measured.provenance()}; {population}"
-study.figure(
-    "sharpness_scatter",
-    curvature_plots.scatter_grid(models, measures, "error", "held-out error"),
-    origin,
-)
+arms = [lihr.Arm(method, **changes) for method, changes in sizes.population]
+runs = study.runs(study.profile.tasks[0], arms, sizes.population_seeds)
+runs["arm"] = runs["method"].map(lambda method: lihr.Arm(method).label)
+measured = study.measure("sharpness", runs, **sizes.sharpness_settings)
+models = measured[measured["train_loss"] <= sizes.population_max_loss]
+print(f"{len(models)} of {len(runs)} models have a low loss at step {sizes.population_steps:,}.")
 
 # %% [markdown]
-# ## Against error, and against the learning rate
-#
-# Kendall's $\tau$ is 1 if the sharper of any two models always has the larger error, and $-1$ if it
-# never has. The 95% intervals come from resampling the models. Models that differ in their seed alone
-# are more alike than that assumes, so the intervals are, if anything, too narrow.
+# A panel's title is Kendall's rank correlation $\tau$. It is 1 if the sharper of any two models
+# always has the larger error, $-1$ if it never has, and near 0 if sharpness says nothing. The 95%
+# interval comes from resampling the models. Those that differ only in their seed are more alike
+# than that assumes, so it is, if anything, too narrow.
+
 
 # %%
-overall = {
-    "Held-out error": correlations(models, measures, "error"),
-    "Learning rate": correlations(models, measures, "lr"),
-}
-study.figure("sharpness_tau", curvature_plots.correlations(overall), origin)
-caption = "Kendall's τ with its 95% interval. † touches held-out inputs."
-study.table("sharpness_tau", correlation_table(overall), caption, origin)
+def scatter(frame: pd.DataFrame, measures: dict, y: str, label: str, **style: object) -> plt.Figure:
+    figure, axes = plt.subplots(
+        1, len(measures), figsize=(10, 3.5), sharey=True, layout="constrained"
+    )
+    for ax, (x, title) in zip(axes, measures.items(), strict=True):
+        if len(found := frame.dropna(subset=[x, y])):
+            sns.scatterplot(found, x=x, y=y, legend=ax is axes[-1], ax=ax, **style)
+            ax.set_title(f"τ = {lihr.kendall(found[x], found[y])}")
+            if 0 < 5 * found[x].min() < found[x].max():
+                ax.set_xscale("log")
+                ax.xaxis.set(major_locator=plt.LogLocator(subs=(1, 3)), major_formatter="{x:,g}")
+                ax.minorticks_off()
+        ax.set(xlabel=title, ylabel=label)
+        ax.tick_params(labelsize=8)
+    if axes[-1].get_legend():
+        sns.move_legend(axes[-1], "center left", bbox_to_anchor=(1, 0.5), title=None)
+    return figure
 
-# %% [markdown]
-# ## Within subgroups
-#
-# A measure may only be telling the methods apart, or the learning rates. Hold each fixed, and see what
-# is left. Fewer than eight models give no interval, and fewer than four no $\tau$.
 
-# %%
-by_method = {METHOD_LABELS[m]: models[models["method"] == m] for m in sizes.population_methods}
-by_lr = {f"lr {lr:g}": models[models["lr"] == lr] for lr in sizes.population_lrs}
-for name, groups, against, words in (
-    ("error", by_method | by_lr, "error", "held-out error"),
-    ("lr", by_method, "lr", "the learning rate"),
-):
-    taus = {
-        f"{g} (n = {len(own)})": correlations(own, measures, against) for g, own in groups.items()
+by_arm = {"hue": "arm", "style": "arm", "palette": study.palette}
+figure = scatter(models, MAIN, "error", "held-out error", **by_arm)
+figure.axes[0].yaxis.set_major_formatter("{x:.0%}")
+alt = "Held-out error against three measures of sharpness, with a dot for each model."
+study.figure("sharpness_scatter", figure, measured, alt=alt)
+
+# %% tags=["hide-input"]
+numbers = models[["arm", "seed", "lr", "weight_decay", "train_acc", "error", *MEASURES, *CONTROL]]
+shown = numbers.groupby("arm", sort=False).agg(
+    **{
+        "Models": ("error", "count"),
+        "Lowest training accuracy": ("train_acc", "min"),
+        "Lowest held-out error": ("error", "min"),
+        "Highest held-out error": ("error", "max"),
     }
-    table = correlation_table(taus)
-    study.table(f"subgroups_{name}", table, f"Against {words}, within subgroups. {caption}", origin)
-
-# %% [markdown]
-# ## Out of domain
-#
-# The poster also sets sharpness against error under a shift of distribution. Our shift is that of
-# [notebook 5](05_ood_tests.ipynb), operands of $p$ or more, and our models are its small Llamas: every
-# method, group and seed on its first task. They are measured on training inputs, with leak-free partners.
-#
-# Two cautions. Each seed has its own split here. And the models trained with the lifted group have seen
-# large operands, while the others have not, so a measure can score well just by telling the two kinds
-# apart. The table therefore also looks within each kind.
-
-# %% tags=["plan"]
-text_task = study.profile.ood_tasks[0]
-ood_grid = study.grid([text_task], ood_arms(study.profile, **study.profile.small_llama))
-study.run("08_ood", ood_grid)
-
-ood_settings = sizes.ood_sharpness_settings
-kinds = {"Literal group or none": [], "Lifted group": []}
-for arm in ood_grid.arms:
-    kinds["Lifted group" if "group" in arm.changes else "Literal group or none"] += [
-        Measurement(ood_sharpness, run, **ood_settings) for run in ood_grid.runs(text_task, arm)
-    ]
-ood = study.measure("08_ood", [each for own in kinds.values() for each in own])
-
-ood_measures = {
-    "trace": "trace",
-    "trace_literal": "invariant trace, literal group",
-    "trace_lifted": "invariant trace, lifted group",
-    "average_normalised": "average-case, normalised",
-    "worst_inf_normalised": "worst-case L∞, normalised",
-}
-figure = curvature_plots.scatter_grid(ood.frame, ood_measures, "error", "out-of-domain error")
-study.figure("sharpness_ood", figure, ood)
-groups = {"All": ood.frame} | {kind: ood.of(own) for kind, own in kinds.items()}
-taus = {
-    f"{g} (n = {len(own)})": correlations(own, ood_measures, "error") for g, own in groups.items()
-}
-caption = f"Kendall's τ with the out-of-domain error, on {ood_grid.title(text_task)} as text."
-study.table("sharpness_ood", correlation_table(taus), caption, ood)
-study.say(
-    "Where every error is near that of a guess, τ ranks little but noise.",
-    *(
-        f"{kind}: the errors run from {own['error'].min():.1%} to {own['error'].max():.1%}."
-        for kind in kinds
-        if not (own := groups[kind]).empty
-    ),
 )
+formats = dict.fromkeys(shown.columns[1:], "{:.1%}")
+caption = "The population. The download has every measure of every model."
+study.table("sharpness_models", numbers, caption, measured, shown.rename_axis("Method"), formats)
 
 # %% [markdown]
+# Each dot is a model. All 68 get over 99% of their training set right, and their held-out errors
+# run from 0% to 90%. The invariant trace mostly sorts them by method: LIHR-RAND, which trains to
+# lower it, is on the left, and weight decay on the right.
+#
+# ## Against the error, and against the learning rate
+
+
+# %%
+def correlate(groups: dict[str, pd.DataFrame], measures: dict, against: str) -> pd.DataFrame:
+    rows = []
+    for group, own in groups.items():
+        for column, measure in measures.items():
+            found = lihr.kendall(own[column], own[against])
+            text = str(found) if own[column].count() else "not run"
+            rows.append(
+                (
+                    against,
+                    group,
+                    own[column].count(),
+                    measure,
+                    found.tau,
+                    found.low,
+                    found.high,
+                    text,
+                )
+            )
+    return pd.DataFrame(
+        rows, columns=["against", "group", "models", "measure", "tau", "low", "high", "text"]
+    )
+
+
+targets = {"error": "Held-out error", "lr": "Learning rate"}
+taus = pd.concat(correlate({"All": models}, MEASURES | CONTROL, against) for against in targets)
+
+figure, axes = plt.subplots(1, 2, figsize=(10, 4.2), sharey=True, layout="constrained")
+for ax, (against, own) in zip(axes, taus.groupby("against", sort=False), strict=True):
+    ax.hlines(own["measure"], own["low"], own["high"], color="#0077BB")
+    ax.plot(own["tau"], own["measure"], "o", color="#0077BB")
+    ax.axvline(0, color="grey", lw=0.8)
+    ax.set_xticks([-1, -0.5, 0, 0.5, 1])
+    ax.set(title=targets[against], xlabel="Kendall's τ", xlim=(-1, 1), ylim=(len(own) - 0.5, -0.5))
+alt = "Rank correlations of twelve measures with the held-out error and with the learning rate."
+study.figure("sharpness_tau", figure, measured, alt=alt)
+
+# %% [markdown]
+# The two classic measures cannot be told from zero in either panel. The other ten measures of
+# sharpness all rise with the error, and all fall with the learning rate, as the poster's do. The
+# two panels are linked: a higher rate also takes a model further through grokking by the step at
+# which we stop it.
+#
+# A measure may only be telling the methods apart, or the rates. So we hold each of them fixed, and
+# see what is left.
+
+# %%
+methods = dict(list(models.groupby("arm", sort=False)))
+rates = {f"Learning rate {lr:g}": own for lr, own in models.groupby("lr")}
+groups = {"All": models} | methods
+by_error = correlate(groups | rates, MEASURES | CONTROL, "error")
+by_rate = correlate(groups, MEASURES | CONTROL, "lr")
+
+
+# %% tags=["hide-input"]
+def show(name: str, taus: pd.DataFrame, measures: dict, caption: str, origin: object) -> None:
+    shown = taus.set_index(["group", "models", "measure"])["text"].unstack(sort=False)
+    shown = shown[list(measures.values())].rename_axis(index=["Group", "Models"], columns=None)
+    study.table(name, taus.drop(columns="text"), caption, origin, shown)
+
+
+caption = "Kendall's τ with {}, and its 95% interval. The download has every measure."
+show(
+    "sharpness_and_error", by_error, MAIN | CONTROL, caption.format("the held-out error"), measured
+)
+show("sharpness_and_rate", by_rate, MAIN, caption.format("the learning rate"), measured)
+
+# %% [markdown]
+# The invariant trace keeps its link with the error among LIHR-RAND's models, at 0.51, and loses it
+# under weight decay (0.04) and SAM (−0.09). Under those two, the plain trace even has the wrong
+# sign. The poster's measure holds up better. But at the lowest rate, where every model still gets
+# over half of the held-out inputs wrong, none of the twelve measures ranks them.
+#
+# Now look at the control. Under weight decay and under SAM, the weight norm ranks the models better
+# than any of the twelve, at 0.44 and 0.50. Weight decay shrinks the weights as a model groks, so
+# their norm is a clock of its progress. A correlation in this population need not have anything to
+# do with flatness.
+#
+# The link with the learning rate grows instead. For the poster's measure, τ is between −0.67 and
+# −0.83 within each method. The poster, too, finds it strongest within groups of like models.
+#
 # ## One function, three sharpnesses
 #
-# Multiply each attention layer's values by 8 and divide its output weights by 8: the model computes
-# exactly what it did. Multiply the logits by 2: it predicts exactly what it did. A measure that
-# explains generalisation should notice neither.
+# Why might the trace do so badly? Multiply each attention layer's values by 8 and divide its output
+# weights by 8: the model computes exactly what it did. Or multiply its logits by 2: it predicts
+# exactly what it did. A measure that explains generalisation should notice neither.
 
 # %% tags=["plan"]
 rescalings = {
     "As trained": {},
-    "Values × 8, undone after": {"value_scale": 8.0},
+    "Values × 8, output ÷ 8": {"value_scale": 8.0},
     "Logits × 2": {"logit_scale": 2.0},
 }
-wanted = {
-    name: Measurement(sharpness, runs[0], **settings, **change)
-    for name, change in rescalings.items()
-}
-rescaled = study.measure("08_rescaled", list(wanted.values()))
-versions = {name: rescaled.of([each]) for name, each in wanted.items()}
-table = curvature_tables.by_model(versions, {"error": "held-out error"} | measures)
-study.table(
-    "reparametrisation",
-    table.set_index("Model").T.reset_index(names="Measure"),
-    "The population's first model under two rescalings that change no prediction.",
-    rescaled,
-)
+variants = list(rescalings.values())
+rescaled = study.measure("sharpness", runs.head(1), variants=variants, **sizes.sharpness_settings)
+
+# %%
+rows = {"error": "held-out error"} | MEASURES
+table = rescaled[list(rows)].set_axis(rescalings).rename(columns=rows).T.rename_axis("Measure")
+caption = "The population's first model, under two rescalings that change no prediction."
+study.table("reparametrisation", table, caption, rescaled)
 
 # %% [markdown]
+# The first rescaling makes the trace 12 times larger, and the paper's invariant trace too. The
+# second all but erases the plain trace. Only the three normalised adaptive measures stay as they
+# were under both, which is why the poster uses them.
+#
+# ## Out of domain
+#
+# The poster also sets sharpness against the error on a shifted distribution. Our shift is that of
+# [notebook 5](05_ood_tests.ipynb): operands larger than any in the training set. Our models are its
+# small Llamas on $a + b$, each seed with its own split. Those trained with the *lifted* group have
+# met large operands as partners, and the others never have.
+
+# %% tags=["plan"]
+arms = lihr.experiments.ood_arms(study.profile, **study.profile.small_llama)
+llamas = study.runs(study.profile.ood_tasks[0], arms)
+llamas["kind"] = (llamas["group"] == "lifted").map({True: "Lifted group", False: "Others"})
+shifted = study.measure("ood_sharpness", llamas, **sizes.ood_sharpness_settings)
+
+# %%
+measures = {"trace": "trace", "trace_literal": "invariant trace"}
+measures["worst_inf_normalised"] = MEASURES["worst_inf_normalised"]
+by_kind = {
+    "hue": "kind",
+    "style": "kind",
+    "palette": {"Lifted group": "#EE7733", "Others": "#0077BB"},
+}
+figure = scatter(shifted, measures, "error", "out-of-domain error", **by_kind)
+figure.axes[0].yaxis.set_major_formatter("{x:.0%}")
+alt = "The out-of-domain error of small Llamas against three measures of sharpness."
+study.figure("sharpness_ood", figure, shifted, alt=alt)
+
+more = {
+    "trace_lifted": "invariant trace, lifted group",
+    "average_normalised": "average case, normalised",
+}
+taus = correlate({"All": shifted} | dict(list(shifted.groupby("kind"))), measures | more, "error")
+ranges = shifted.groupby("kind")["error"].agg(lowest_error="min", highest_error="max")
+caption = "Kendall's τ with the out-of-domain error. Fewer than eight models give no interval."
+show("sharpness_ood", taus.join(ranges, on="group"), measures, caption, shifted)
+
+# %% [markdown]
+# There is nothing to rank here. The models that never met a large operand all guess, and their
+# errors lie within one point of each other, so their τ orders mere noise. Over all models, a
+# measure scores well just by telling the two kinds apart. This population cannot test the poster's
+# remark that sharper minima may do better out of domain.
+#
 # ## A model that we understand
 #
-# A *diagonal linear network* predicts $x^\top \beta$ with $\beta = u \odot v$. On whitened data and at
-# zero loss, its sharpness has a closed form, which depends on the vector $c$ that rescales the Hessian
-# to $\tilde H = \operatorname{diag}(c)\, H \operatorname{diag}(c)$:
+# The poster ends with a *diagonal linear network*, which predicts $x^\top \beta$ with
+# $\beta = u \odot v$, the product of two weight vectors entry by entry. Rescale its Hessian by a
+# vector $c$, to $\tilde H = \operatorname{diag}(c)\, H \operatorname{diag}(c)$. At zero loss, and
+# for uncorrelated features of unit variance, each choice of $c$ measures another norm of $\beta$:
 #
 # | $c$ | $\frac12 \operatorname{Tr} \tilde H$ | $\frac12 \lambda_{\max}(\tilde H)$ |
 # | --- | --- | --- |
-# | $(\sqrt{\lvert u/v \rvert},\ \sqrt{\lvert v/u \rvert})$ | $\lVert \beta \rVert_1$ | $\lVert \beta \rVert_\infty$ |
-# | $(\lvert u \rvert,\ \lvert v \rvert)$, the usual one | $\lVert \beta \rVert_2^2$ | $\lVert \beta \rVert_\infty^2$ |
+# | Balancing: $(\sqrt{\lvert u/v \rvert},\ \sqrt{\lvert v/u \rvert})$ | $\lVert \beta \rVert_1$ | $\lVert \beta \rVert_\infty$ |
+# | Adaptive, as above: $(\lvert u \rvert,\ \lvert v \rvert)$ | $\lVert \beta \rVert_2^2$ | $\lVert \beta \rVert_\infty^2$ |
 #
-# If the true $\beta$ is sparse, a small $\lVert \beta \rVert_1$ is what generalises, and only one of the
-# four measures it. Let us train such networks, from starts of different sizes and at different learning
-# rates, on fewer examples than features. One feature in ten matters.
+# If few features matter, a small $\lVert \beta \rVert_1$ is what generalises, and only one of the
+# four measures it. We train such networks to fit fewer examples than there are features, from
+# starts of different sizes and at different rates. One feature in ten matters.
 
 # %%
-toy = diagonal_networks(sizes, relevant_every=10)
-networks = toy.measures
-
-
-def half_mse(network: torch.nn.Module, batch: tuple) -> torch.Tensor:
-    return (batch[0] @ (network["u"] * network["v"]) - batch[1]).square().mean() / 2
-
-
-# The measures use the Hessian's closed form. Check it on one network, if any has fitted its data.
-for u, v in zip(toy.u[:1], toy.v[:1], strict=True):
-    network = torch.nn.ParameterDict({"u": u, "v": v})
-    H = lihr.Hessian(network, half_mse, [(toy.X, toy.y)]) @ torch.eye(2 * len(u))
-    assert torch.allclose(H, toy.hessian(u, v))
-
-# %%
-toy_measures = {
-    "trace_balancing": "½ Tr, c = √|u/v|  (about ‖β‖₁)",
-    "top_balancing": "½ λmax, c = √|u/v|",
-    "trace_usual": "½ Tr, c = |w|  (about ‖β‖₂²)",
-    "top_usual": "½ λmax, c = |w|",
+networks = lihr.experiments.diagonal_networks(sizes, relevant_every=10).measures
+measures = {
+    "trace_balancing": "½ trace, balancing",
+    "top_balancing": "½ λmax, balancing",
+    "trace_usual": "½ trace, adaptive",
+    "top_usual": "½ λmax, adaptive",
 }
-study.figure(
-    "diagonal_networks",
-    curvature_plots.scatter_grid(networks, toy_measures, "test_loss", "test loss"),
-    f"seed 0; the {len(networks)} of {sizes.diagonal_models} networks with a training loss under "
-    f"1e-4, on {sizes.diagonal_examples} examples of {sizes.diagonal_features} features",
+origin = (
+    f"seed 0; the {len(networks)} of {sizes.diagonal_models} networks that fit "
+    f"{sizes.diagonal_examples} examples of {sizes.diagonal_features} features"
 )
+figure = scatter(networks, measures, "test_loss", "test loss", color="#0077BB")
+alt = "The test loss of diagonal networks against four measures. Only the first rises with it."
+study.figure("diagonal_networks", figure, origin, alt=alt)
+
+# %% tags=["hide-input"]
+taus = correlate({"All": networks}, measures, "test_loss")
+show("diagonal_networks", taus, measures, "Kendall's τ with the test loss.", origin)
 
 # %% [markdown]
-# ## What we see
+# The first measure ranks the networks almost perfectly. The other three rank them the wrong way
+# round: by those, the sharper network tends to generalise better. Adaptive sharpness, the best
+# guide among our transformers, misleads here. That is the poster's point: which measure is right
+# depends on the data.
 #
-# Our data are not whitened, so the closed forms hold only roughly. Remember too what this population
-# is: models caught in the middle of grokking, which the poster's were not.
-
-# %%
-findings = [f"The population is {population}."]
-if len(models):
-    low, high = models["error"].min(), models["error"].max()
-    findings.append(f"Its held-out errors run from {low:.1%} to {high:.1%}.")
-for against, taus in overall.items():
-    if all(pd.isna(tau.low) for tau in taus.values()):
-        findings.append(f"Against the {against.lower()}, these models give no intervals.")
-        continue
-    for verb, names in {
-        "Rising": [name for name, tau in taus.items() if tau.low > 0],
-        "Falling": [name for name, tau in taus.items() if tau.high < 0],
-    }.items():
-        listed = "; ".join(names) or "none"
-        findings.append(f"{verb} with the {against.lower()}, by their whole interval: {listed}.")
-if len(networks):
-    off = (networks["trace_balancing"] / networks["l1"] - 1).abs().max()
-    findings.append(f"In the diagonal networks, the first measure is within {off:.0%} of ‖β‖₁.")
-study.say(*findings)
-
-# %% [markdown]
+# ## What this does and does not show
+#
+# - It shows that among models caught in the middle of grokking, adaptive sharpness says something
+#   about how far each has come, and that the invariant trace says less.
+# - It does not show that sharpness predicts generalisation in the poster's sense. The poster
+#   compares models whose training is over. Ours differ mainly in their progress, which the weight
+#   norm shows too. Two of our three learning rates are also above the paper's range.
+# - It does not show that flatness *causes* generalisation. The rescalings change the trace at will,
+#   and no prediction with it.
+#
 # ## Something to try
 #
-# In the first cell, set `profile = "quick"`, which trains in minutes. Then change `overrides`, and run
-# the notebook again.
-#
-# - Raise `population_steps`: do the signs hold at another budget?
-# - `{"rho_inf": 0.02}`: worst-case sharpness depends on its radius. Does its $\tau$?
-# - Set `relevant_every=1`, for a dense $\beta$. Which of the four measures ranks the networks now?
+# - Set `relevant_every=1` in the last cell, so that every feature matters. Which measure ranks the
+#   networks now?
+# - Put `"loss_train"`, the mixed loss, into `MAIN`. It needs no Hessian: does it rank better than
+#   its trace?
+# - Set `profile = "quick"` in the first cell, and `overrides = {"population_steps": 700}`. Do the
+#   signs hold at another step?

@@ -51,5 +51,4 @@ def test_the_map_covers_the_paper_and_names_files_that_its_notebooks_draw():
     for _, notebook, names in rows:
         source = (PROJECT / "notebooks" / f"{notebook}.py").read_text(encoding="utf-8")
         source = source.replace('f"table_{number}"', '"table_2", "table_5"')
-        source = source.replace('f"subgroups_{name}"', '"subgroups_lr"')
         assert all(f'"{name}"' in source for name in re.findall(r"`(\w+)`", names)), names

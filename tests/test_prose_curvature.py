@@ -1,0 +1,165 @@
+"""Notebooks 03, 04, 07 and 08 say in words what their committed tables hold."""
+
+import numpy as np
+import pytest
+from helpers import published, says
+
+MEMORISED, EARLY = "Weight decay, just memorised", "Weight decay, when LIHR stops"
+POSTERS = "worst case L∞, normalised"
+
+
+def ratios_of(model):
+    """A column for each quantity, direction and normalisation; a row for each seed and step."""
+    own = published("direction_ratios").query("arm == @model")
+    columns = ["quantity", "direction", "normalised"]
+    return own.pivot(index=["seed", "step"], columns=columns, values="ratio").sort_index(axis=1)
+
+
+def test_03_on_the_transformer():
+    ratios = ratios_of("Small transformer")
+    last = ratios.groupby("seed").tail(1)
+    plain, normalised = last.mean()["trace", "orbit"]
+    says("03", f"ends {plain:.1f} times flatter", f"{plain:.1f} becomes {normalised:.1f}")
+    says("03", f"but only to {normalised:.1f}")
+    start, memorised = (ratios.xs(step, level="step") for step in (0, 500))
+    assert list(start["trace", "orbit", False]) == pytest.approx([1, 1, 1], abs=0.1)
+    assert list(memorised["trace", "orbit", False]) == pytest.approx([1, 1, 1], abs=0.1)
+    assert memorised["loss", "orbit", False].min() > 1.1
+    assert memorised["trace", "orbit", True].max() < 1 < last["trace", "orbit", True].min()
+    for quantity in ("trace", "loss"):
+        assert (last[quantity, "train", False] > last[quantity, "orbit", False]).all()
+
+
+def test_03_on_the_llama():
+    last = ratios_of("Small Llama").groupby("seed").tail(1)
+    says("03", f"Llama ends {last['trace', 'orbit', False].mean():.1f} times flatter")
+    assert (last > 1).all(axis=None)
+
+
+def test_03_on_how_far_to_mix():
+    traces = published("direction_by_alpha").pivot_table("trace", "alpha", "direction")
+    ratio = traces["different"] / traces["orbit"]
+    says("03", f"largest at the paper's {ratio.idxmax()}", f"their ratio is only {ratio[0.2]:.1f}")
+    assert list(traces["different"] < 0) == list(traces.index > 0.5)
+
+
+def test_04_on_the_measure():
+    models = published("bounds")
+    models["per_root"] = models["each_w"] / models["test_loss"] ** 0.5
+    means = models.groupby("arm").mean(numeric_only=True)
+    measure, per_root, loss = means["each_w"], means["per_root"], means["test_loss"]
+    says(
+        "04",
+        f"their measures are {measure['LIHR-RAND']:.2f} and {measure[EARLY]:.1f}",
+        f"(NSO), at {measure['NSO']:.2f}",
+        f"falls by {1 - measure['LIHR-RAND'] / measure[EARLY]:.0%}",
+        f"is {measure['LIHR-RAND'] / measure['NSO']:.1f} times NSO's",
+        f"are {per_root['NSO']:.1f} and {per_root['LIHR-RAND']:.1f} times the root",
+        f"held-out loss is {loss['LIHR-RAND'] / loss['NSO']:.0f} times lower",
+        f"at {per_root['Weight decay']:.1f} times the root",
+    )
+    assert set(means[["each_w", "mean_w", "each_moved", "mean_moved"]].idxmin()) == {"NSO"}
+    assert means["each_moved"][MEMORISED] < means["each_moved"]["Weight decay"]
+    assert (means["gap"].filter(like="Weight decay") - 1.28).abs().idxmin() == EARLY
+    failed = models.query("test_acc < 0.95 and arm not in [@MEMORISED, @EARLY]")["arm"]
+    assert failed.value_counts().to_dict() == {"Frob-SAM": 2, "GrokTransfer": 1}
+
+
+def test_04_on_guarantees():
+    models = published("bounds")
+    memorised = models[models["arm"] == MEMORISED].mean(numeric_only=True)
+    says(
+        "04",
+        f"it is {memorised['each_w']:.1f}, and the gap is {memorised['gap']:.1f}",
+        f"group gap is {memorised['group_gap']:.1f}",
+        f"above the group gap for all {len(models)} models",
+        f"above {np.floor(models['compression'].min()):.0f} for every model",
+        f"against {memorised['n']:,.0f} training examples",
+    )
+    assert (models["each_w"] > models["group_gap"]).all()
+
+
+def test_07_on_the_estimators():
+    rows = published("estimators")
+    errors = rows.query("products == 100").pivot(index="matrix", columns="estimator")["error"]
+    covered, decaying = rows.groupby("products")["covered"].mean(), errors.loc["Eigenvalues 1/k²"]
+    says(
+        "07",
+        f"the trace to about {errors['Hutchinson']['Spiked Wishart']:.1%}",
+        f"{decaying['Hutch++']:.2%} against {decaying['Hutchinson']:.1%}",
+        f"ours do so in {covered[100]:.0%}",
+        f"in only {covered[12]:.0%}",
+    )
+    assert set(errors.drop("Eigenvalues 1/k²").idxmin(axis=1)) == {"Hutchinson"}
+    beside = published("estimators_100")
+    assert list(beside["Our error"].rank()) == list(beside["Paper"].rank())
+    expected = np.sqrt(2 / (np.array([100, 1]) * 500))
+    says("07", f"is {expected[0]:.1%} with 100 probes and {expected[1]:.0%} with one")
+    assert list(beside["Our error"].iloc[[0, 2]]) == pytest.approx(expected, rel=0.2)
+
+
+def test_07_on_the_coresets():
+    rows = published("coreset")
+    says(
+        "07",
+        f"to within {np.ceil(100 * rows['error'].max()):.0f}%",
+        f"about {rows['speed_up'].mean():.0f} times faster",
+        f"at most {rows['error'].max():.1%}",
+    )
+    for kept, batches in rows[["coreset_batches", "all_batches"]].to_numpy():
+        says("07", f"{kept:.0f} of {batches:.0f} batches")
+
+
+def taus(name):
+    return published(name).set_index(["group", "measure"]).sort_index()
+
+
+def test_08_on_the_error():
+    models, found = published("sharpness_models"), taus("sharpness_and_error")
+    tau = found["tau"].unstack()
+    everyone, invariant, norm = tau.loc["All"], tau["invariant trace"], tau["weight norm"]
+    says(
+        "08",
+        f"are {invariant['All']:.2f}, {everyone['trace']:.2f} and {everyone[POSTERS]:.2f}",
+        f"All {len(models)} get over 99%",
+        f"run from {models['error'].min():.0%} to {models['error'].max():.0%}",
+        f"LIHR-RAND's models, at {invariant['LIHR-RAND']:.2f}",
+        f"weight decay ({invariant['Weight decay']:.2f}) and SAM ({invariant['SAM']:.2f})",
+        f"at {norm['Weight decay']:.2f} and {norm['SAM']:.2f}",
+    )
+    assert models["train_acc"].min() > 0.99
+    assert models.query("lr == 0.001")["error"].min() > 0.5
+    clear = ((found["low"] > 0) | (found["high"] < 0)).unstack()
+    assert set(clear.columns[~clear.loc["All"]]) == {"trace", "λmax"}
+    assert not clear.loc["Learning rate 0.001"].any()
+    for method in ("Weight decay", "SAM"):
+        assert tau.loc[method].idxmax() == "weight norm"
+        assert found["high"][method, "trace"] < 0
+        assert not clear["invariant trace"][method]
+
+
+def test_08_on_the_learning_rate():
+    found = taus("sharpness_and_rate").drop("weight norm", level="measure")
+    assert set(found.loc["All"].query("high >= 0").index) == {"trace", "λmax"}
+    within = found["tau"].unstack()[POSTERS].drop("All")
+    says("08", f"between {within.max():.2f} and {within.min():.2f}")
+
+
+def test_08_on_rescaling():
+    table = published("reparametrisation").set_index("Measure").drop(columns="source")
+    growth = table.div(table["As trained"], axis=0)
+    for measure in ("trace", "invariant trace"):
+        says("08", f"the trace {growth.loc[measure].iloc[1]:.0f} times larger")
+    unmoved = set(growth.index[np.isclose(growth, 1, rtol=0.01).all(axis=1)]) - {"held-out error"}
+    assert unmoved == {name for name in table.index if name.endswith("normalised")}
+
+
+def test_08_out_of_domain():
+    others = published("sharpness_ood").query("group == 'Others'").iloc[0]
+    assert 0.95 < others["lowest_error"] <= others["highest_error"] < others["lowest_error"] + 0.01
+
+
+def test_08_on_diagonal_networks():
+    first, *others = published("diagonal_networks").itertuples()
+    assert first.tau > 0.9
+    assert [each.high < 0 for each in others] == [True] * 3
