@@ -9,7 +9,7 @@ from helpers import PROJECT, published
 
 import lihr_utils as lihr
 from lihr_utils.cli.planning import demand_of
-from lihr_utils.cli.sources import notebook_sources
+from lihr_utils.cli.sources import code_cells, notebook_sources
 from lihr_utils.study.folders import result_folders
 
 each_notebook = pytest.mark.parametrize("source", notebook_sources(), ids=lambda path: path.stem)
@@ -43,7 +43,8 @@ def test_planning_finds_all_that_a_notebook_was_drawn_from(source, tmp_path):
     # A stored run with another budget may serve, so the budget is left out.
     drawn = {run_id.rpartition("-")[0] for run_id in listed("runs", "id")}
     assert {config.trajectory_id for config in demand.runs.values()} == drawn
-    assert bool(drawn) == ("study.runs(" in source.read_text(encoding="utf-8"))
+    planned = [code for tags, code in code_cells(source) if "plan" in tags]
+    assert bool(drawn) == any(".runs(" in code for code in planned)
     assert {path.as_posix() for path in demand.measurements} == listed("measurements", "file")
     assert all(each.find(folders.store()) for each in demand.measurements.values())
 

@@ -156,7 +156,7 @@ def publish_results(options: Namespace) -> None:
     sources, folders = notebook_sources(options.only), result_folders(profile, options.results)
     # Redrawing first keeps out whatever was drawn under changed settings.
     since = time.time()
-    parameters = {"profile": profile, "results": options.results, "train": False}
+    parameters = {"profile": profile, "results": options.results, "train": False, "fresh_since": 0}
     _execute_all(sources, folders, parameters)
     ids, missing = publish.listed_runs(folders, sources)
     # `quick` takes minutes, so a gap in it is an oversight.

@@ -14,6 +14,9 @@ from lihr_utils.runs.store import Store, set_aside
 from lihr_utils.study.folders import Folders
 from lihr_utils.study.origins import NOTHING_RUN
 
+_WIDGET = "application/vnd.jupyter.widget-view+json"
+_IN_PLACE_OF_A_WIDGET = "The controls appear here when you run this notebook in JupyterLab."
+
 
 def listed_runs(folders: Folders, sources: list[Path]) -> tuple[set[str], set[str]]:
     """Return the ids of the runs that these notebooks drew from, and of those that they lacked."""
@@ -116,5 +119,7 @@ def publish_notebook(executed: Path, source: Path) -> None:
             for output in cell.outputs:
                 if "execution_count" in output:
                     output.execution_count = count
+                if _WIDGET in output.get("data", {}):  # it is dead without its kernel
+                    output.data = {"text/plain": _IN_PLACE_OF_A_WIDGET}
     notebook.metadata.jupytext.pop("text_representation", None)
     write_atomically(source.with_suffix(".ipynb"), nbformat.writes(notebook) + "\n")
