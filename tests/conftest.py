@@ -4,6 +4,7 @@ import signal
 import pytest
 import torch
 from hypothesis import settings
+from pretend_gpu import PretendGpu
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("quick")
@@ -11,7 +12,7 @@ torch.set_num_threads(1)
 # A shell's background job ignores Ctrl-C, as would its children, and some tests press it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
-_ON_A_DEVICE = re.compile(r"mark\.gpu|def test_\w+\([^)]*\bdevice\b")
+_ON_A_DEVICE = re.compile(r"mark\.gpu|def test_\w+\([^)]*(\b|real_)device\b")
 
 
 def pytest_ignore_collect(collection_path, config):
@@ -21,11 +22,25 @@ def pytest_ignore_collect(collection_path, config):
         return "import jupytext" in text or not _ON_A_DEVICE.search(text) or None
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("there is no GPU")
+@pytest.fixture(autouse=True)
+def pretend_gpu(request):
+    """Stand in for a missing GPU, in a test that is marked to need one."""
+    mark = request.node.get_closest_marker("gpu")
+    if mark is None or torch.cuda.is_available():
+        yield None
+    elif any(each.kwargs.get("real") for each in request.node.iter_markers("gpu")):
+        pytest.skip("it needs a real GPU")
+    else:
+        with PretendGpu().installed() as gpu:
+            yield gpu
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
 def device(request):
+    return torch.device(request.param)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu(real=True))])
+def real_device(request):
+    """For a test in another process, or one too long for the pretend GPU."""
     return torch.device(request.param)

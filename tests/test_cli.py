@@ -57,7 +57,7 @@ def shown_by(source):
     return [each for out in outputs for each in out.get("metadata", {}).get("lihr", {}).items()]
 
 
-def test_every_notebook_runs_from_a_wheel_in_an_awkward_place(tmp_path, device):
+def test_every_notebook_runs_from_a_wheel_in_an_awkward_place(tmp_path, real_device):
     call(sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path, cwd=PROJECT)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall(tmp_path / "site")
@@ -70,7 +70,7 @@ def test_every_notebook_runs_from_a_wheel_in_an_awkward_place(tmp_path, device):
 
     def command(verb, *start):
         return call(
-            *(sys.executable, *start, verb, "--profile", "smoke", "--device", device),
+            *(sys.executable, *start, verb, "--profile", "smoke", "--device", real_device),
             *("--workers", 1),
             HF_HUB_OFFLINE=1,
             HF_HUB_CACHE=tmp_path / "no models",
@@ -94,7 +94,7 @@ def test_every_notebook_runs_from_a_wheel_in_an_awkward_place(tmp_path, device):
     for path in results.glob("tables/*.md"):
         assert "Profile " in path.read_text(encoding="utf-8")
     assert {run.record["machine"]["device"] for run in lihr.load_runs(results / "runs")} == {
-        device.type
+        real_device.type
     }
     # The ledger finds what the other notebooks stored; `smoke` lacks further tasks and methods.
     ledger = pd.concat(map(pd.read_csv, (results / "tables").glob("claims_*.csv")))

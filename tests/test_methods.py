@@ -25,7 +25,8 @@ class Formulas:
 
     def gaussian(self):
         options = {"generator": self.step.noise_generator, "device": self.w.device}
-        parts = [torch.randn(s, dtype=torch.float64, **options) for s in self.shapes.values()]
+        shapes = [self.w.shape] if self.w.is_cuda else self.shapes.values()  # a GPU draws it flat
+        parts = [torch.randn(s, dtype=torch.float64, **options) for s in shapes]
         return torch.cat([part.flatten() for part in parts])
 
     def logits(self, w, x, partners=None, alpha=0.0):

@@ -89,9 +89,9 @@ def test_x_and_gx_align_under_a_real_tokenizer(name, source):
     assert list(map(word_of_each_token, x)) == list(map(word_of_each_token, gx))
 
 
-def test_smollm2_is_fine_tuned_through_its_adapters_alone(device):
+def test_smollm2_is_fine_tuned_through_its_adapters_alone(real_device):
     changes = {"p": 3, "batch_size": 2, "lr": 1e-3, "sigma": 1e-3, "lora_rank": 2}
-    trainer = Trainer(hub_config(SMOL, task="text_add", method="lihr_rand", **changes), device)
+    trainer = Trainer(hub_config(SMOL, task="text_add", method="lihr_rand", **changes), real_device)
     frozen = {
         name: w.clone() for name, w in trainer.model.named_parameters() if not w.requires_grad
     }

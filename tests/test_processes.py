@@ -28,10 +28,13 @@ needs_two_cpus = pytest.mark.skipif(loky.cpu_count() < 2, reason="workers need t
 PRELUDE = "import sys; from helpers import *; from lihr_utils.runs import recording as training\n"
 
 
-def test_a_run_killed_with_sigkill_resumes_to_the_identical_result(tmp_path, device, monkeypatch):
+def test_a_run_killed_with_sigkill_resumes_to_the_identical_result(
+    tmp_path, real_device, monkeypatch
+):
     settings = {"method": "lihr_max", "dropout": 0.1, "max_steps": 150}
     script = (
-        f"training.SAVE_EVERY_SECONDS = 0.1; train(tiny(**{settings}), sys.argv[1], '{device}')"
+        f"training.SAVE_EVERY_SECONDS = 0.1; "
+        f"train(tiny(**{settings}), sys.argv[1], '{real_device}')"
     )
     with started("-c", PRELUDE + script, tmp_path) as process:
         (state,) = wait_for(lambda: list(tmp_path.rglob("state.safetensors")))
@@ -40,9 +43,9 @@ def test_a_run_killed_with_sigkill_resumes_to_the_identical_result(tmp_path, dev
     saved = read_tensors(state)[1]
     assert saved["step"] < 150
 
-    resumed = train(tiny(**settings), tmp_path, device)
+    resumed = train(tiny(**settings), tmp_path, real_device)
     assert read_tensors(state)[1]["started"] == saved["started"], "it began again"
-    assert_identical(resumed, train(tiny(**settings), device=device))
+    assert_identical(resumed, train(tiny(**settings), device=real_device))
 
 
 def test_two_sweeps_on_one_store_neither_clash_nor_repeat_work(tmp_path):

@@ -138,9 +138,9 @@ def test_a_run_neither_feels_nor_changes_the_callers_global_state():
     assert_identical(run, expected)
 
 
-def test_a_real_run_groks(device):
+def test_a_real_run_groks(real_device):
     config = lihr.RunConfig(p=47, width=64, batch_size=256, lr=3e-3, max_steps=3000, eval_every=25)
-    run = train(config, device=device)
+    run = train(config, device=real_device)
     history, fitted = run.history.set_index("step"), run.steps_to(0.99, "train")
     assert run.status == "grokked"
     assert history.loc[fitted, "test_acc"] < 0.5

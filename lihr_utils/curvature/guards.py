@@ -46,6 +46,21 @@ def _put_back(module: nn.Module, name: str, tensor: Tensor, value: Tensor) -> No
         tensor.detach().copy_(value)
 
 
+def check_devices(model: nn.Module) -> None:
+    devices = {weight.device.type for weight in model.parameters()}
+    if "mps" in devices:
+        raise ValueError(
+            "model is on Apple's MPS, which lacks the float64 that the estimators sum in. "
+            "Move it and its batches to the CPU."
+        )
+    if "cuda" in devices and any(getattr(m, "use_kernels", False) for m in model.modules()):
+        warnings.warn(
+            "The model may run kernels from the Hugging Face Hub, which can lack a second "
+            "derivative. Load it with from_pretrained(..., use_kernels=False).",
+            stacklevel=4,
+        )
+
+
 def refuse_cut_graph(loss: Tensor, gradient: Sequence[Tensor | None]) -> None:
     """Autograd would skip the part behind these nodes, and report too little curvature."""
     reached = [part for part in gradient if part is not None]

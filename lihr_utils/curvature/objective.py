@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from lihr_utils.checks import is_finite_number
-from lihr_utils.curvature.guards import evaluating, refuse_cut_graph
+from lihr_utils.curvature.guards import check_devices, evaluating, refuse_cut_graph
 
 LossFn = Callable[[Any, Any], Tensor]
 Weight = Callable[[Any], float | Tensor]
@@ -30,6 +30,7 @@ class Objective:
     ) -> None:
         if not isinstance(model, nn.Module):
             raise ValueError(f"model is a {type(model).__name__}: must be a torch.nn.Module.")
+        check_devices(model)
         self.model, self.loss_fn, self.weight = model, loss_fn, weight
         self.named_parameters = _select(model, parameters)
         self.parameters = list(self.named_parameters.values())
