@@ -1,9 +1,11 @@
 """Give each linked text file or folder a page, as GitHub does. Sphinx would offer a download."""
 
 import os
+import shutil
 from collections.abc import Iterator
 from html import escape
 from pathlib import Path
+from urllib.parse import quote
 
 from docutils import nodes
 from pygments import highlight
@@ -17,6 +19,9 @@ linked: set[Path] = set()
 
 
 def is_text(path: Path) -> bool:
+    """Say whether a file is for reading. The files of a table are for downloading."""
+    if path.parent.name == "tables":
+        return False
     try:
         return "\0" not in path.read_text(encoding="utf-8")
     except (OSError, UnicodeDecodeError):
@@ -56,9 +61,15 @@ def shown_entries(folder: Path) -> list[Path]:
 
 def folder_html(app: Sphinx, folder: Path) -> str:
     def item(path: Path) -> str:
-        if not is_text(path):  # not into subfolders, since a store holds thousands of files
-            return escape(path.name + "/" * path.is_dir())
-        uri = app.builder.get_relative_uri(page_name(app, folder), page_name(app, path))
+        if path.is_dir():  # not into subfolders, since a store holds thousands of files
+            return escape(f"{path.name}/")
+        if is_text(path):
+            uri = app.builder.get_relative_uri(page_name(app, folder), page_name(app, path))
+        else:
+            copy = Path(app.outdir, "files", path.relative_to(app.srcdir))
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, copy)
+            uri = quote(f"{folder.name}/{path.name}")
         return f'<a href="{uri}">{escape(path.name)}</a>'
 
     return f"<ul>{''.join(f'<li>{item(path)}</li>' for path in shown_entries(folder))}</ul>"

@@ -2,12 +2,18 @@
 
 import re
 import shutil
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from docutils import nodes
 from sphinx.application import Sphinx
+from sphinx.util.osutil import relative_uri
 
 CONTENTS = """
+
+```{toctree}
+:hidden:
+site/paper
+```
 
 ```{toctree}
 :hidden:
@@ -21,22 +27,18 @@ notebooks/*
 :glob:
 :caption: Documentation
 docs/*
-site/*
+site/api
 ```
 """
 SHORT_CELL = 24  # characters; up to here a cell is a number or a name, and stays on one line
 PROSE_CELL = 48
-WIDE_TABLE = 110  # characters across, beyond which a table needs the whole window
 
 
 def adapt_source(app: Sphinx, docname: str, source: list[str]) -> None:
-    # report.markup hides a dollar from Jupyter's maths in a span. MyST needs an entity for that.
+    # Study.table hides a dollar from Jupyter's maths in a span. MyST needs an entity for that.
     source[0] = source[0].replace("<span>$</span>", "&#36;")
-    path = PurePosixPath(docname)
     if docname == app.config.root_doc:
         source[0] += CONTENTS
-    elif path.parts[0] == "results":
-        source[0] = f"# {path.parts[1]}: {path.name}\n\n{source[0]}"
 
 
 def escape_bars(
@@ -66,19 +68,21 @@ def plain_types(
 
 def classify_cells(app: Sphinx, doctree: nodes.document) -> None:
     """Tell site.css how much room each cell needs, which a browser judges badly."""
-    for table in doctree.findall(nodes.table):
-        lengths = []
-        for body in table.findall(nodes.tbody):
-            for row in body.children:
-                lengths.append([len(cell.astext()) for cell in row.children])
-                for cell, length in zip(row.children, lengths[-1], strict=True):
-                    if length <= SHORT_CELL:
-                        cell["classes"].append("short")
-                    elif length >= PROSE_CELL:
-                        cell["classes"].append("prose")
-        columns = zip(*lengths, strict=True)
-        if sum(min(max(column), SHORT_CELL) + 3 for column in columns) > WIDE_TABLE:
-            table["classes"].append("wide")
+    for cell in doctree.findall(nodes.entry):
+        if len(cell.astext()) <= SHORT_CELL:
+            cell["classes"].append("short")
+        elif len(cell.astext()) >= PROSE_CELL:
+            cell["classes"].append("prose")
+
+
+def link_pictures(app: Sphinx, doctree: nodes.document, docname: str) -> None:
+    """A click on a picture opens it at full size."""
+    for image in list(doctree.findall(nodes.image)):
+        if image["uri"] in app.env.images and not isinstance(image.parent, nodes.reference):
+            _, name = app.env.images[image["uri"]]
+            uri = relative_uri(app.builder.get_target_uri(docname), f"_images/{name}")
+            link = nodes.reference("", "", image.deepcopy(), refuri=uri, classes=["zoom"])
+            image.replace_self(link)
 
 
 def write_index(app: Sphinx, error: Exception | None) -> None:
@@ -91,4 +95,5 @@ def setup(app: Sphinx) -> None:
     app.connect("autodoc-process-docstring", escape_bars)
     app.connect("autodoc-process-signature", plain_types)
     app.connect("doctree-read", classify_cells)
+    app.connect("doctree-resolved", link_pictures)
     app.connect("build-finished", write_index)

@@ -1,3 +1,4 @@
+import base64
 import os
 import re
 import shlex
@@ -12,6 +13,7 @@ from urllib.parse import unquote, urlsplit
 import nbformat
 import pandas as pd
 import pytest
+from browser import LAPTOP, PHONE, chromium
 from filelock import FileLock
 from helpers import PROJECT
 
@@ -27,9 +29,21 @@ NEW_PAGE = """# A new page
 [front](../README.md) [heading](development.md#layout) [notebook](../notebooks/99_new.ipynb)
 [licence](../LICENSE) [citation](../CITATION.cff) [code](../lihr_utils/noise.py)
 [table](../results/small/tables/table_2.md) [folder](../results/small/tables/)
-[figure](../figures/paper_size.png)
+[figure](../figures/figure_1a.png)
 <!-- another marker -->
 """
+BROKEN_TEX = ["a^b^c", r"\nosuchcommand"]
+# MathJax draws a syntax error as merror, and an unknown command in red.
+BAD_MATHS = """() => [...window.MathJax?.startup.document.math ?? []]
+    .filter(item => /merror|fill="red"/.test(item.typesetRoot.innerHTML)).map(item => item.math)"""
+# On a phone, code and formulas may scroll within their boxes.
+TOO_WIDE = """async () => {
+    await new Promise(done => requestAnimationFrame(() => setTimeout(done)));
+    const boxes = innerWidth > 1000 ? ".table-wrapper, .math-wrapper, .cell pre" : ".table-wrapper";
+    return [...document.querySelectorAll(`html, article, ${boxes}`)]
+        .filter(box => box.scrollWidth > box.clientWidth + 1)
+        .map(box => box.textContent.trim().split("\\n")[0].slice(0, 40));
+}"""
 
 
 class Page(HTMLParser):
@@ -53,6 +67,10 @@ class Page(HTMLParser):
 read = cache(Page)
 
 
+def downloads(page, suffix):
+    return [link for link in page.links if "_downloads/" in link and link.endswith(suffix)]
+
+
 def build_with_new_pages(project):
     """Run build_site.sh in a copy that has one more page, and a notebook that must not be run."""
     left_out = shutil.ignore_patterns(
@@ -61,13 +79,18 @@ def build_with_new_pages(project):
     shutil.copytree(PROJECT, project, ignore=left_out, dirs_exist_ok=True)
     (project / "scripts" / "environment.sh").write_text(f"python={shlex.quote(sys.executable)}")
     (project / "docs" / "new.md").write_text(NEW_PAGE)
-    table = pd.DataFrame([[AWKWARD, *[PROSE] * 6]] * 3, columns=list("ABCDEFG"))
+    table = pd.DataFrame([[AWKWARD, *[PROSE] * 9]] * 3, columns=list("ABCDEFGHIJ"))
     outputs = [
         nbformat.v4.new_output("display_data", {"text/markdown": text, "text/plain": "unseen"})
         for text in (to_markdown(table, "A caption"), f"- {markdown_text(AWKWARD)}")
     ]
+    picture = base64.b64encode((PROJECT / "figures" / "figure_1a.png").read_bytes()).decode()
+    about = {"lihr": {"figure": "picture"}, "image/png": {"alt": AWKWARD}}
+    outputs.append(nbformat.v4.new_output("display_data", {"image/png": picture}, metadata=about))
     cells = [
         nbformat.v4.new_markdown_cell("# 99. A new notebook"),
+        nbformat.v4.new_markdown_cell(" and ".join(f"${tex}$" for tex in BROKEN_TEX)),
+        nbformat.v4.new_code_cell('profile = "small"', metadata={"tags": ["parameters"]}),
         nbformat.v4.new_code_cell("raise SystemExit", outputs=outputs),
     ]
     metadata = nbformat.read(NOTEBOOKS[0], as_version=4).metadata
@@ -156,37 +179,92 @@ def test_escaped_text_in_an_output_stays_text(site):
     text = AWKWARD.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
     assert html.count(f"<p>{text}</p></td>") == 3
     assert f"<li><p>{text}</p></li>" in html
-    assert re.search(r'<table class="[^"]*\bwide\b', html)
 
 
-def test_chromium_draws_the_maths_from_disk(site, tmp_path):
-    browser = shutil.which("chromium") or shutil.which("chromium-browser")
-    if browser is None:
-        pytest.skip("Chromium is not on PATH")
-    pages = [site / "notebooks" / f"{source.stem}.html" for source in NOTEBOOKS]
-    # One page's frame around every notebook's formulas, since each start takes seconds.
-    pattern = r'<(?:span|div) class="math notranslate.*?</(?:span|div)>'
-    formulas = [found for path in pages for found in re.findall(pattern, read(path).html, re.S)]
-    broken = [rf'<span class="math">\({tex}\)</span>' for tex in ("a^b^c", r"\nosuchcommand")]
-    frame = next(path for path in pages if re.search(pattern, read(path).html, re.S))
-    html = read(frame).html.replace("<head>", f'<head><base href="{frame.as_uri()}">')
-    html = re.sub(r"<article.*</article>", lambda _: "".join(formulas + broken), html, flags=re.S)
-    (tmp_path / "maths.html").write_text(html, encoding="utf-8")
-    flags = [
-        *("--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"),
-        *("--disable-background-networking", "--disable-component-update"),
-        *("--host-resolver-rules=MAP * ~NOTFOUND", f"--user-data-dir={tmp_path / 'profile'}"),
-        *("--virtual-time-budget=10000", "--dump-dom"),
-        *(["--no-sandbox"] if hasattr(os, "geteuid") and os.geteuid() == 0 else []),
-    ]
-    command = [browser, *flags, (tmp_path / "maths.html").as_uri()]
-    drawn = subprocess.run(command, capture_output=True, encoding="utf-8", timeout=120).stdout
-    # MathJax draws a syntax error as merror, and an unknown command in red.
-    pictures = re.findall(r"<mjx-container.*?</mjx-container>", drawn, re.S)
-    assert len(pictures) == len(formulas + broken), "MathJax did not run, or a brace is unmatched"
-    failed = [
-        formula
-        for formula, picture in zip(formulas + broken, pictures, strict=True)
-        if "merror" in picture or 'fill="red"' in picture
-    ]
-    assert failed == broken
+def test_every_result_has_a_download_and_every_picture_a_description(site):
+    for source in NOTEBOOKS:
+        page, cells = (
+            read(site / "notebooks" / f"{source.stem}.html"),
+            nbformat.read(source, 4).cells,
+        )
+        outputs = [output.get("data", {}) for cell in cells for output in cell.get("outputs", [])]
+        tables = [
+            o
+            for o in outputs
+            if re.search(r"^\| *:?---|<table", "".join(map(str, o.values())), re.M)
+        ]
+        assert len(downloads(page, ".csv")) == len(tables), source.stem
+        assert len(downloads(page, ".png")) == sum("image/png" in o for o in outputs), source.stem
+    for path in site.rglob("*.html"):
+        for tag, attributes in read(path).tags:
+            assert tag != "img" or len(attributes["alt"].split()) >= 5, (path.name, attributes)
+
+
+def test_the_papers_tables_and_figures_stand_by_number_and_tables_download_as_numbers(site):
+    page = read(site / "site" / "paper.html")
+    sections = dict(re.findall(r"<h2>(.+?)<a(.*?)</section>", page.html, re.S))
+    for kind, count, suffix in (("Table", 7, ".csv"), ("Figure", 6, ".png")):
+        own = {title: html for title, html in sections.items() if title.startswith(kind)}
+        assert set(re.findall(r"\d", " ".join(own))) == {str(n + 1) for n in range(count)}
+        assert all(re.search(rf'_downloads/[^"]+{suffix}"', html) for html in own.values())
+
+    files = {Path(link).stem: site / "site" / link for link in downloads(page, ".csv")}
+    for number in (1, 2, 4, 5, 6, 7):
+        numbers = pd.read_csv(files[f"table_{number}"]).select_dtypes("number")
+        papers = numbers.filter(like="paper")
+        assert set(papers.stack().dropna()) & set(lihr.paper_table(number)["paper"]), number
+        assert numbers.drop(columns=papers.columns).nunique().max() > 3, number
+
+
+def test_every_downloaded_table_has_numbers(site):
+    tables = {path.name: pd.read_csv(path) for path in (site / "_downloads").rglob("*.csv")}
+    assert len(tables) > 20
+    assert [name for name, table in tables.items() if table.select_dtypes("number").empty] == []
+
+
+@pytest.fixture(scope="module")
+def tab():
+    with chromium() as browser:
+        yield browser.new_page()
+
+
+def test_pages_fit_a_laptop_and_a_phone_and_draw_their_maths_from_disk(site, tab):
+    asked, faults = [], []
+    tab.on("request", lambda request: asked.append(request.url))
+    pages = [path for name in ("notebooks", "docs", "site") for path in (site / name).iterdir()]
+    for path in [site / "index.html", *pages]:
+        tab.set_viewport_size(LAPTOP)
+        tab.goto(path.as_uri())
+        tab.evaluate("window.MathJax?.startup.promise")
+        formulas = read(path).html.count('class="math notranslate')
+        assert tab.locator("mjx-container").count() == formulas, path.name
+        if read(path).html.count("<h2>") > 1:
+            assert tab.locator(".toc-drawer").bounding_box()["x"] < LAPTOP["width"] - 200, path.name
+        found = {"laptop": tab.evaluate(TOO_WIDE), "maths": tab.evaluate(BAD_MATHS)}
+        tab.set_viewport_size(PHONE)
+        found["phone"] = tab.evaluate(TOO_WIDE)
+        faults += [(path.stem, kind, text) for kind, texts in found.items() for text in texts]
+    planted = [("99_new", "laptop", "A")] + [("99_new", "maths", tex) for tex in BROKEN_TEX]
+    assert faults == planted
+    assert [url for url in asked if not url.startswith(("file:", "data:"))] == []
+
+
+def test_set_up_is_folded_code_is_copied_and_a_picture_opens_at_full_size(site, tab):
+    tab.set_viewport_size(LAPTOP)
+    tab.goto((site / "notebooks" / "99_new.html").as_uri())
+    assert "profile = " not in tab.locator("article").inner_text()
+    tab.get_by_text("Show the parameters").click()
+    assert "profile = " in tab.locator("article").inner_text()
+
+    tab.evaluate("addEventListener('copy', event => window.copied = event.target.value)")
+    tab.locator(".cell_input button.copybtn").last.click()
+    assert tab.evaluate("window.copied") == "raise SystemExit"
+
+    tab.get_by_alt_text(AWKWARD, exact=True).click()
+    tab.wait_for_url("**/_images/picture.png")
+
+
+def test_the_search_finds_a_function_by_what_it_does(site, tab):
+    tab.goto((site / "search.html").as_uri() + "?q=Hessian+trace")
+    tab.get_by_text("Search finished").wait_for()
+    assert "lihr_utils.trace" in tab.locator("ul.search li > a").all_inner_texts()[:5]

@@ -32,7 +32,7 @@ def trace(
     max_probes: int = 1024,
     sketch: int | None = None,
 ) -> Estimate:
-    """Estimate Tr H as the mean of vᵀHv, with separate probes v for each batch.
+    """Estimate the Hessian's trace as the mean of vᵀHv, with separate probes v for each batch.
 
     A trace is a sum over batches, so their errors can be independent and cancel: the same data in
     smaller batches gives a smaller error for the same products. With `rtol`, more probes follow
