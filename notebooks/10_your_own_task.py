@@ -16,12 +16,14 @@
 # %% [markdown]
 # # 10. LIHR on a task of your own
 #
-# LIHR asks one thing of you: a function that changes an example and keeps its label.
+# LIHR asks one thing of you: a function that changes an example and keeps its label. Would it help on *your*
+# task? This notebook goes the whole way to an answer, and one cell of it is yours to replace. We define a task,
+# check it, train it against baselines and measure its curvature. Then we use LIHR in a plain PyTorch loop, in a
+# `transformers.Trainer` and on a pretrained model.
 #
-# **The question:** would it help on *your* task? Here is the whole way to an answer, on one that the
-# paper does not have: products in the permutation group $S_n$. We define it, check it, train it against
-# baselines and measure its curvature. Then we take LIHR out of this project, into a plain PyTorch loop
-# and a `transformers.Trainer`, and end on a pretrained model.
+# **The answer for our example,** products of permutations, which the paper does not have: LIHR shows no clear
+# gain. It takes 2,025 ± 931 steps to 99% held-out accuracy, and weight decay takes 2,367 ± 978, so three seeds
+# cannot tell them apart. It does end in a much flatter minimum, but so does its noise alone.
 
 # %% tags=["parameters"]
 profile = "small"  # smoke, quick, small, paper, or a YAML file
@@ -35,35 +37,32 @@ backend = "local"  # or stack, gpus, slurm: see docs/scaling.md
 
 # %% tags=["plan"]
 import tempfile
+from dataclasses import asdict, replace
 from itertools import permutations
 
+import matplotlib.pyplot as plt
+import pandas as pd
 import torch
 from torch import nn
 from torch.nn import functional as F
 
 import lihr_utils as lihr
-from lihr_utils.models.pretrained import ModelUnavailableError
-from lihr_utils.report import curvature_tables, language_tables, tables
-from lihr_utils.report.plots import held_out_curves
-from lihr_utils.report.summaries import compare
-from lihr_utils.runs.stored_values import Measurement
-from lihr_utils.runs.subject import Subject
-from lihr_utils.study.grid import Arm
-from lihr_utils.study.study import Study
 
-study = Study(profile, overrides, train, device, workers, results, fresh_since, backend)
+study = lihr.Study(profile, overrides, train, device, workers, results, fresh_since, backend)
 sizes, seed = study.profile.curvature, study.profile.seeds[0]
+print(study)
 
 # %% [markdown]
 # ## 1. Define the task
 #
-# An input is the four tokens `a after b =`, and its label is the permutation $a \circ b$. For any
-# permutation $g$,
+# A task is rows of token ids, a class for each row, and a transform. In our example, an input is the four tokens
+# `a after b =`, where $a$ and $b$ are permutations of $n$ things. Its label is the permutation $a \circ b$. For
+# any permutation $g$,
 #
 # $$(a \circ g) \circ (g^{-1} \circ b) = a \circ b,$$
 #
-# so that is our transformation. It takes its randomness from the generator that it is handed, which
-# keeps runs repeatable. The `words` are needed only by the pretrained model at the end.
+# so that is our transform. It gets a batch of rows, and takes its randomness from the generator that it is
+# handed, which keeps runs repeatable. The `words` are optional: only a pretrained model reads them.
 
 
 # %% tags=["plan"]
@@ -92,25 +91,43 @@ def permutation_task(name: str, n: int) -> lihr.Task:
     )
 
 
+# %% [markdown]
+# **The next cell is the one to replace.** It has only to define `task`. Here is a whole replacement to start from,
+# in which the label is the sum of three digits, and the transform shuffles them:
+#
+# ```python
+# rows = torch.cartesian_prod(*[torch.arange(10)] * 3)
+# rows = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))]
+#
+# def shuffle(rows, generator):
+#     return rows.gather(1, torch.rand(rows.shape, generator=generator).argsort(dim=1))
+#
+# task = lihr.Task(name="digit_sums", transform=shuffle,
+#                  train_inputs=rows[:500], train_labels=rows[:500].sum(dim=1),
+#                  test_inputs=rows[500:], test_labels=rows[500:].sum(dim=1))
+# ```
+
+# %% tags=["plan"]
+# Your task goes here.
 task = permutation_task("permutations", study.profile.permuted)
-print(task)
-print(task.text(task.train_inputs[0]), task.words[task.train_labels[0]])
 
 # %% [markdown]
 # ## 2. Check the invariance
 #
-# `check_invariance` transforms every training input, and looks up the label of what comes out. Try it
-# on a tempting mistake too. Swapping $a$ and $b$ is fine for addition, but permutations do not commute.
+# `check_invariance` transforms every training input several times, and looks up the label of what comes out. If
+# your transform leads outside your examples, give the task a `label` function to judge by.
 
 # %%
+print(task)
+print(f"The first input is {task.text(task.train_inputs[0])}, of class {task.train_labels[0]}.")
 print(f"{lihr.check_invariance(task):,} transformed inputs keep their label.")
 
-data = ("train_inputs", "train_labels", "test_inputs", "test_labels", "words")
-swapped = lihr.Task(
-    name="swapped",
-    transform=lambda rows, generator: rows[:, [2, 1, 0, 3]],
-    **{field: getattr(task, field) for field in data},
-)
+# %% [markdown]
+# Here is how it catches a tempting mistake. Swapping $a$ and $b$ is fine for addition, but permutations do not
+# commute.
+
+# %%
+swapped = replace(permutation_task("swapped", 3), transform=lambda rows, _: rows[:, [2, 1, 0, 3]])
 try:
     lihr.check_invariance(swapped)
 except ValueError as error:
@@ -119,54 +136,91 @@ except ValueError as error:
 # %% [markdown]
 # ## 3. Measure the leak
 #
-# A transformed training input may be a held-out one. If it arrives with its label, held-out accuracy
-# means little. `lihr.leakage(task, partners)` says how often that happens; the default rule, `train`,
-# rejects such draws.
+# LIHR mixes each input with a *partner*, a transformed copy of it. That copy may be a held-out input. If it
+# reaches the model with its label, held-out accuracy means little. `lihr.leakage` counts how often that happens
+# under each rule for partners.
 
 # %%
-caption = "What each rule for partners shows the model, over 20 draws for each training input."
-study.table("own_leakage", tables.leakage_table([task], draws=20), caption, "seed 0")
+rules = ["train", "orbit", "random"]
+leaks = pd.DataFrame([{"partners": rule} | asdict(lihr.leakage(task, rule)) for rule in rules])
+shares = ["Are held out", "Held-out inputs reached", "Keep the label", "Are the input itself"]
+shown, formats = leaks.set_axis(["Partners", *shares], axis=1), dict.fromkeys(shares, "{:.1%}")
+study.table("own_leakage", leaks, "20 partners for each training input.", "seed 0", shown, formats)
 
 # %% [markdown]
-# ## 4. Sweep against baselines
+# `orbit` takes whatever the transform gives: 30% of its partners are held-out inputs, and they cover the whole
+# held-out set. The default, `train`, rejects such draws. `random` takes any training input, and is a control.
 #
-# In a script of your own, this step is
+# ## 4. Train against baselines
 #
-# ```python
-# configs = [lihr.RunConfig(task=task, method=m, seed=s) for m in methods for s in seeds]
-# runs = lihr.sweep(configs, store="my-runs")
-# ```
-#
-# Here the sizes come from the profile. Two controls are worth their time: noise alone tells you whether
-# the mixing matters, and random partners tell you whether your invariance does. Such differences are
-# small, so the controls run only where the profile has several seeds.
+# These are the settings of every run below, whatever your task is called. They start from those that the profile
+# has for our example. To change one, write it between the braces, as in `{"lr": 1e-3}`.
 
 # %% tags=["plan"]
-weight_decay, lihr_rand = Arm("weight_decay"), Arm("lihr_rand")
-controls = [
-    Arm("lihr_rand", "Noise only", alpha=0),
-    Arm("lihr_rand", "Random partners", partners="random"),
+usual = study.profile.config(replace(task, name="permutations"), "lihr_rand", seed).settings
+names = ["layers", "width", "lr", "weight_decay", "batch_size", "max_steps", "eval_every"]
+settings = {name: usual[name] for name in names} | {}
+mixing = {
+    "alpha": usual["alpha"],
+    "sigma": usual["sigma"],
+} | {}  # how far to mix; the weights' noise
+print(f"Every method: {settings}\nLIHR: {mixing}")
+
+# %% [markdown]
+# Two controls are worth their time. Noise alone tells you whether the mixing matters, and random partners tell
+# you whether your invariance does. Such differences are small, so the controls run only where the profile has
+# several seeds. Outside a notebook, `lihr.sweep` does the same for a list of `lihr.RunConfig`.
+
+# %% tags=["plan"]
+arms = [
+    lihr.Arm("weight_decay", "Weight decay", **settings),
+    lihr.Arm("lihr_rand", "LIHR-RAND", **settings, **mixing),
 ]
-if len(study.profile.seeds) == 1:
-    controls = []
-grid = study.grid([task], [weight_decay, *controls, lihr_rand])
-study.run("10", grid)
-study.figure("own_curves", held_out_curves(grid, task), grid)
-study.say(
-    *(
-        compare(lihr_rand.label, grid.runs(task, lihr_rand), arm.label, grid.runs(task, arm))
-        for arm in (weight_decay, *controls)
-    )
+if len(study.profile.seeds) > 1:
+    arms.append(lihr.Arm("lihr_rand", "Noise only", **settings, **(mixing | {"alpha": 0})))
+    arms.append(lihr.Arm("lihr_rand", "Random partners", **settings, **mixing, partners="random"))
+runs = study.runs(task, arms)
+
+# %%
+figure, axes = plt.subplots(
+    1, len(arms), figsize=(10, 3), sharex=True, sharey=True, layout="constrained"
 )
+for ax, (label, own) in zip(axes, runs.groupby("arm", sort=False), strict=True):
+    lihr.plot_curves(own, ax=ax).set(title=label, xlim=(0, settings["max_steps"]))
+    ax.get_legend().remove()
+    ax.label_outer()
+alt = "Held-out accuracy against steps, with a panel for each method and a line for each seed."
+study.figure("own_curves", figure, runs, alt=alt)
+
+# %% [markdown]
+# A line is one seed, and it ends ten evaluations after it reaches 99%. The seeds of one method differ by more than
+# the first three methods do, though only weight decay's lines dip sharply after they get there. Random partners do
+# worse: two of three seeds miss 99% within the budget. So here a mix that keeps the label avoids harm, and we cannot
+# say that it adds speed.
+
+# %% tags=["hide-input"]
+steps = lihr.summarize(runs, by=["arm"])
+ours = runs[runs.arm == "LIHR-RAND"]
+others = {label: own for label, own in runs.groupby("arm") if label != "LIHR-RAND"}
+saved = pd.DataFrame([asdict(lihr.compare(ours, own)) for own in others.values()], list(others))
+numbers = steps.join(saved.drop(columns="seeds").rename(columns={"text": "saved"}), on="arm")
+shown = pd.DataFrame({"Method": steps.arm, "Steps to 99%": steps.text})
+shown["Share of them that LIHR-RAND saves"] = numbers.saved
+caption = "Mean ± standard deviation over seeds, and the saving with its 95% interval."
+study.table("own_steps", numbers, caption, runs, shown)
 
 # %% [markdown]
 # ## 5. Measure the curvature
 #
-# The Hessian tools need a model, a loss and some batches. In your script the model is `run.model()`;
-# `Measurement` fetches it for us, and stores what the function returns.
-
+# The Hessian is the matrix of the loss's second derivatives. Its trace says how sharp a minimum is on the whole,
+# and its largest eigenvalue how sharp it is in the worst direction. The tools need a model, a loss and some
+# batches. In your script the model is `run.model()`. Here `study.measure` hands it to our function as
+# `subject.model`, and stores what the function returns.
 
 # %% tags=["plan"]
+Subject = lihr.Subject
+
+
 def curvature(subject: Subject, examples: int, probes: int) -> dict[str, float]:
     def loss_fn(model: nn.Module, batch: tuple) -> torch.Tensor:
         return F.cross_entropy(model(batch[0]), batch[1])
@@ -176,34 +230,45 @@ def curvature(subject: Subject, examples: int, probes: int) -> dict[str, float]:
     return {"trace": trace.value, "stderr": trace.stderr, "top": float(top.values[0])}
 
 
-settings = {"examples": sizes.examples, "probes": sizes.directions}
-wanted = {
-    arm.label: [Measurement(curvature, run, **settings) for run in grid.runs(task, arm)]
-    for arm in grid.arms
+effort = {"examples": sizes.examples, "probes": sizes.directions}
+measured = study.measure(curvature, runs, columns=["trace", "stderr", "top"], **effort)
+
+# %% tags=["hide-input"]
+columns = {
+    "trace": ("Trace", "{:,.0f}"),
+    "top": ("Largest eigenvalue", "{:,.0f}"),
+    "train_loss": ("Training loss", "{:.3f}"),
+    "test_acc": ("Held-out accuracy", "{:.1%}"),
 }
-measured = study.measure("10", [each for group in wanted.values() for each in group])
-columns = {"test_acc": "Held-out accuracy", "train_loss": "Training loss", "trace": "Trace"}
-columns |= {"stderr": "Its standard error", "top": "λmax"}
-study.table(
-    "own_curvature",
-    curvature_tables.by_model({name: measured.of(own) for name, own in wanted.items()}, columns),
-    "The Hessian on training inputs, at each run's last step. A lower loss alone flattens it.",
-    measured,
+shown = pd.DataFrame({"Method": measured.arm.unique()})
+for column, (title, form) in columns.items():
+    shown[title] = lihr.summarize(measured, column, by=["arm"], format=form).text
+numbers = measured[["arm", "seed", "step", *columns, "stderr"]]
+caption = (
+    "The Hessian on training inputs at each run's last step: mean ± standard deviation over seeds."
 )
+study.table("own_curvature", numbers, caption, measured, shown)
 
 # %% [markdown]
+# The trace is 5,264 under weight decay, 349 under LIHR and 294 under noise alone. So it is the noise that flattens
+# the minimum. Read a trace beside the training loss, since a lower loss alone lowers it.
+#
 # ## 6. In a plain PyTorch loop
 #
-# This section and the next do without this project's trainer. LIHR is the two marked lines. Inside the `with` block the
-# weights are noisy, and the model's embedding returns the mix of each input with a partner. The noise
+# This section and the next do without this project's trainer. LIHR is the two marked lines. Inside the `with`
+# block the weights are noisy, and the model's embedding returns the mix of each input with a partner. The noise
 # stays the same until the optimiser steps, so accumulated micro-batches share it.
 #
-# Outside a `Task`, the transform gets one example at a time. Ours works on one row as well as on many.
+# `lihr.LIHR` hands its transform one example at a time, where a task's gets a batch. `transform_one` bridges that.
+
 
 # %%
+def transform_one(row: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+    return task.transform(row[None], generator)[0]
+
+
 torch.manual_seed(seed)
-config = study.profile.config(task, "lihr_rand", seed)
-width, steps = config.width, 10  # enough to see that it runs
+width, few_steps = settings["width"], 10  # enough to see that it runs
 model = nn.Sequential(
     nn.Embedding(task.vocab_size, width),
     nn.Flatten(),
@@ -211,14 +276,15 @@ model = nn.Sequential(
     nn.GELU(),
     nn.Linear(4 * width, task.num_classes),
 )
-optimizer = torch.optim.AdamW(model.parameters(), config.lr)
+optimizer = torch.optim.AdamW(model.parameters(), settings["lr"])
 before = F.cross_entropy(model(task.train_inputs), task.train_labels).item()
 
-regularise = lihr.LIHR(model, task.transform, alpha=0.2, sigma=0.01, held_out=task.test_inputs)  # 1
-for _ in range(steps):
+# %%
+regularise = lihr.LIHR(model, transform_one, **mixing, held_out=task.test_inputs)  # 1
+for _ in range(few_steps):
     optimizer.zero_grad()
-    for rows in torch.randperm(len(task.train_inputs))[: config.batch_size].chunk(2):
-        x, y = task.train_inputs[rows], task.train_labels[rows]
+    for batch in torch.randperm(len(task.train_inputs))[: settings["batch_size"]].chunk(2):
+        x, y = task.train_inputs[batch], task.train_labels[batch]
         with regularise(x):  # 2
             with torch.autocast("cpu", torch.bfloat16):
                 loss = F.cross_entropy(model(x), y) / 2
@@ -226,13 +292,13 @@ for _ in range(steps):
     optimizer.step()
 
 after = F.cross_entropy(model(task.train_inputs), task.train_labels).item()
-print(f"In {steps} steps, the training loss went from {before:.2f} to {after:.2f}.")
+print(f"In {few_steps} steps, the training loss went from {before:.2f} to {after:.2f}.")
 
 # %% [markdown]
 # ## 7. In a `transformers.Trainer` script
 #
-# Write `lihr.LIHRTrainer` for `Trainer`, and give it the transform. An example is now a prompt followed
-# by its answer, so the transform leaves the last token alone. Partners stay out of `eval_dataset`.
+# An example is now a prompt followed by its answer, so the transform leaves the last token alone. A label of
+# −100 means that a token is not scored.
 
 # %%
 from transformers import LlamaConfig, LlamaForCausalLM, PrinterCallback, TrainingArguments
@@ -244,22 +310,31 @@ def dataset(prompts: torch.Tensor, answers: torch.Tensor) -> list[dict]:
 
 
 def transform_prompt(tokens: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
-    return torch.cat([task.transform(tokens[:-1], generator), tokens[-1:]])
+    return torch.cat([transform_one(tokens[:-1], generator), tokens[-1:]])
 
 
-shape = {"hidden_size": width, "intermediate_size": 4 * width, "num_attention_heads": config.heads}
-llama = LlamaForCausalLM(
-    LlamaConfig(vocab_size=task.vocab_size, num_hidden_layers=config.layers, **shape)
-)
+shape = {
+    "hidden_size": width,
+    "intermediate_size": 4 * width,
+    "num_attention_heads": usual["heads"],
+}
+shape["vocab_size"] = max(task.vocab_size, task.num_classes)  # an answer is a token too
+llama = LlamaForCausalLM(LlamaConfig(num_hidden_layers=settings["layers"], **shape))
+
+# %% [markdown]
+# Write `lihr.LIHRTrainer` for `Trainer`, and give it the transform. No partner is ever one of `eval_dataset`.
+
+# %%
 with tempfile.TemporaryDirectory() as folder:
     trainer = lihr.LIHRTrainer(
         llama,
         TrainingArguments(
-            folder, max_steps=steps, save_strategy="no", disable_tqdm=True, use_cpu=True
+            folder, max_steps=few_steps, save_strategy="no", disable_tqdm=True, use_cpu=True
         ),
         train_dataset=dataset(task.train_inputs, task.train_labels),
         eval_dataset=dataset(task.test_inputs, task.test_labels),
         transform=transform_prompt,
+        **mixing,
     )
     trainer.remove_callback(PrinterCallback)
     outcome = trainer.train()
@@ -268,37 +343,49 @@ print(f"{outcome.global_step} steps, at a mean loss of {outcome.training_loss:.2
 # %% [markdown]
 # ## 8. A pretrained model, with LoRA
 #
-# Name a causal language model on the Hugging Face Hub, or a folder, and the task's `words` go through
-# its own tokenizer. Before training, $x$ and $gx$ are checked to align under it. The answer is now several
-# tokens, and counts only if all are right. Noise and decay reach the adapters alone.
+# Name a causal language model on the Hugging Face Hub, or a folder, and a task's `words` go through its own
+# tokenizer. The answer is now several tokens, and counts only if all are right. LoRA (low-rank adaptation) freezes
+# the model and trains small matrices beside it. Noise and decay reach those alone.
 #
-# SmolLM2-135M (Hugging Face, Apache 2.0) is a 270 MB download. To keep a CPU's work short we use $S_3$.
-# Its 25 training pairs show that the fine-tuning works, and are too few to compare methods.
+# SmolLM2-135M (Hugging Face, Apache 2.0) is a 270 MB download. To keep a CPU's work short, this section has a tiny
+# task of its own: permutations of three things. If yours has `words`, pass it for `few`, with the printed settings.
 
 # %% tags=["plan"]
 few = permutation_task("permutations_lora", 3)
-smol = {
-    "model": "HuggingFaceTB/SmolLM2-135M",
-    "revision": "93efa2f097d58c2a74874c7e644dbc9b0cee75a2",
-}
-fine_tune = study.grid([few], [Arm("lihr_rand", "LIHR-RAND with LoRA", **smol)], [seed])
+smol = {"model": "HuggingFaceTB/SmolLM2-135M"}
+smol["revision"] = "93efa2f097d58c2a74874c7e644dbc9b0cee75a2"
+usual_lora = study.profile.config(few, "lihr_rand", seed, **smol).settings
+names = ["lora_rank", "lora_alpha", "lr", "weight_decay", "sigma", "batch_size", "max_steps"]
+lora = {name: usual_lora[name] for name in [*names, "eval_every"]} | {}
+print(*(f"{name}={value}" for name, value in lora.items()), sep=", ")
+
 try:
-    study.run("10_lora", fine_tune)
-except ModelUnavailableError as error:
-    study.say(f"This section is skipped: {error}")
-else:
-    (run,) = fine_tune.runs(few, fine_tune.arms[0])
-    history = language_tables.history_table(run)
-    study.table("own_lora", history, f"{smol['model']} on S₃, under LIHR-RAND.", fine_tune)
+    tuned = study.runs(few, lihr.Arm("lihr_rand", "LIHR-RAND with LoRA", **smol, **lora), [seed])
+except ValueError as error:
+    tuned = None
+    print(f"This section is skipped: {error}")
+
+# %% tags=["hide-input"]
+if tuned is not None:
+    columns = {"step": "Step", "train_loss": "Training loss", "train_acc": "Training accuracy"}
+    columns |= {"test_loss": "Held-out loss", "test_acc": "Held-out accuracy"}
+    history = tuned.run.iloc[0].history.reindex(columns=list(columns))
+    formats = {"Training accuracy": "{:.0%}", "Held-out accuracy": "{:.0%}"}
+    formats |= {"Training loss": "{:.2f}", "Held-out loss": "{:.2f}"}
+    caption = f"{smol['model']} under LIHR-RAND."
+    study.table("own_lora", history, caption, tuned, history.rename(columns=columns), formats)
 
 # %% [markdown]
+# The model learns its 25 training pairs by heart, which shows that the fine-tuning works. It gets only 27% of the
+# held-out pairs right: there are too few pairs to learn the rule from, or to compare methods on.
+#
 # ## Something to try
 #
 # In the first cell, set `profile = "quick"`, which trains one seed in minutes. Then:
 #
+# - Paste the sums of digits into the task's cell in section 1, and run the notebook again.
 # - Set `overrides = {"seeds": [0, 1, 2]}` to bring back the controls. Does their order hold at that size?
-# - Replace `permutation_task` by your own: rows of token ids, a class for each, and a transform.
-# - Add `Arm("lihr_rand", "Whole orbit", partners="orbit")` to the sweep. How much does the leak flatter it?
-# - Let the transform use only $g$ that swap two elements. Does a smaller set still help?
+# - Add `lihr.Arm("lihr_rand", "Whole orbit", **settings, **mixing, partners="orbit")` to `arms`. How much does the
+#   leak flatter it?
 #
 # [Your own model](../docs/your_model.md) lists what `LIHR` and `LIHRTrainer` take, and their limits.

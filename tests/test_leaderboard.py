@@ -1,128 +1,143 @@
+"""Notebook 09's search, race and confirmation, run from its own cells, and what it says of them."""
+
 from types import SimpleNamespace
 
+import jupytext
 import pandas as pd
 import pytest
 import torch
-
-from lihr_utils.profiles import load_profile
-from lihr_utils.report import leaderboard_views as views
-from lihr_utils.report.leaderboard import CONTESTANTS, SIGMAS, Leaderboard, candidates, standing
-from lihr_utils.report.toy_problems import diagonal_networks
-from lihr_utils.study.grid import Arm
-from lihr_utils.study.study import Study
+from helpers import PROJECT, published, says
 
 SMALLER = {"contestants": ["adamw"], "search_trials": 3, "seeds": [1, 0]}
+SMALLER |= {"vary_init_std": [1], "vary_lr": [3e-3], "vary_train_fraction": [0.5]}
 
 
-def run(steps, best=1.0):
-    return SimpleNamespace(
-        steps_to_grok=steps,
-        steps_to=lambda *_: steps,
-        history=pd.DataFrame({"test_acc": [0.1, best, float("nan")]}),
-        status="censored",
-        record={"outcome": {"steps": 1000}},
+def contest(profile, results, train=False, **overrides):
+    names = {}
+    given = {"profile": profile, "results": results, "train": train, "overrides": overrides}
+    for cell in jupytext.read(PROJECT / "notebooks" / "09_beyond_the_paper.py").cells:
+        if {"parameters", "plan"} & set(cell.metadata.get("tags", [])):
+            exec(cell.source, names)
+            names |= given | {"device": "cpu", "workers": 1}
+    return SimpleNamespace(**names)
+
+
+@pytest.fixture(scope="module")
+def small(tmp_path_factory):
+    return contest("small", tmp_path_factory.mktemp("results"))
+
+
+def test_the_search_is_equal_and_no_trial_meets_a_held_out_input(small):
+    search = small.search
+    assert list(search.groupby("arm").id.nunique()) == [12] * 12
+    assert set(search.max_steps) == {1000}
+    assert set(search.partners.dropna()) == {"train"}
+    held_out = small.study.profile.config("add", "weight_decay", 0).build_task().is_held_out
+    for task in {run.config.build_task() for run in search.run}:
+        assert not held_out(torch.cat([task.train_inputs, task.test_inputs])).any()
+
+    for label in list(small.entries)[::2]:
+        alone = small.candidates(small.entries[label], 12)
+        finer = small.candidates(small.entries[f"{label} + LIHR"], 24)
+        assert all(0.002 <= each.pop("sigma") <= 0.04 for each in finer)
+        assert finer[:12] == alone
+        assert len({each["lr"] for each in alone}) == 12
+
+
+def test_a_seed_that_misses_ranks_below_any_that_got_there(small):
+    steps = {
+        "c": (10, None),
+        "e": (None, None),
+        "b": (900, 900),
+        "d": (None, None),
+        "a": (100, 300),
+    }
+    runs = pd.DataFrame(
+        {"arm": arm, "steps_to_99": each, "best_test_acc": 0.5 if arm == "e" else 0.8}
+        for arm, own in steps.items()
+        for each in own
     )
-
-
-@pytest.mark.parametrize("contestant", CONTESTANTS.values(), ids=CONTESTANTS)
-def test_candidates_lie_in_their_ranges_and_differ_by_sigma_alone(contestant):
-    alone, with_lihr = candidates(contestant, False, 12), candidates(contestant, True, 24)
-    assert len({each["lr"] for each in alone}) == 12
-    for plain, noisy in zip(alone, with_lihr, strict=False):
-        assert SIGMAS[0] <= noisy.pop("sigma") <= SIGMAS[1]
-        assert plain == noisy
-        assert contestant.rates[0] <= plain["lr"] <= contestant.rates[1]
-        assert ("weight_decay" in plain) == (contestant.settings["optimizer"] != "norm_clip")
-
-
-def test_every_entry_has_the_same_budget_and_no_trial_meets_a_held_out_input(tmp_path):
-    board = Leaderboard(Study("small", train=False, results=tmp_path))
-    assert len(board.entries) == 12
-    held_out = board.study.profile.config("add", "weight_decay", 0).build_task().is_held_out
-    for entry in board.entries:
-        grid = board.search(entry)
-        configs = [config for cell in grid.cells() for config in grid.configs(*cell)]
-        assert len({config.run_id for config in configs}) == board.sizes.search_trials
-        assert {config.max_steps for config in configs} == {board.sizes.search_steps}
-        assert {config.settings.get("partners", "train") for config in configs} == {"train"}
-        for task in {config.build_task() for config in configs}:
-            assert not held_out(torch.cat([task.train_inputs, task.test_inputs])).any()
-
-
-def test_a_censored_seed_ranks_below_any_that_got_there():
-    order = [
-        [run(100), run(300)],
-        [run(900), run(900)],
-        [run(10), run(None, 0.9)],
-        [run(None, 0.8), run(None, 0.8)],
-        [run(None, 0.5), run(None, 0.5)],
-    ]
-    assert sorted([*order[2:], *order[:2]], key=standing) == order
-
-
-@pytest.mark.parametrize(
-    ("steps", "text"), [([300, None, 100], "300"), ([300, None, None], "> 1,000")]
-)
-def test_a_median_needs_most_seeds(steps, text):
-    assert views.median_steps(list(map(run, steps)), 0.99) == text
-
-
-def test_a_pace_says_how_long_accuracy_was_watched_and_how_far_it_fell():
-    def run(accuracies, held):
-        return SimpleNamespace(
-            record={"outcome": {"held": held}},
-            history=pd.DataFrame({"step": [0, 10, 20, 30], "test_acc": accuracies}),
-            steps_to_grok=10,
-            steps_to=lambda accuracy, split: 10,
-        )
-
-    text = views._pace([run([0, 1, 1, 1], True), run([0, 1, 0.4, 1], False)])
-    assert text.endswith(
-        "1 of 2 seeds stay there for the next 20 steps, and the worst falls to 40%."
-    )
+    assert list(small.ranked(runs.assign(held=0, cpu_seconds_to_99=1.0)).index) == list("abcde")
 
 
 def test_each_stage_waits_for_the_whole_of_the_one_before(tmp_path):
-    def board(**changes):
-        return Leaderboard(Study("smoke", SMALLER | changes, True, "cpu", 1, tmp_path))
+    waiting = contest("smoke", tmp_path, **SMALLER)
+    assert (len(waiting.search), len(waiting.race), len(waiting.confirmation)) == (6, 0, 0)
 
-    first = board()
-    assert (first.race().arms, first.recipe(), first.confirmation().arms) == ([], None, [])
-    first.study.run("search", first.search())
-    assert first.recipe() is None
-    first.study.run("race", first.race())
-    for entry in first.entries:
-        best = max(first.trials(entry), key=lambda trial: trial.history["test_acc"].max())
-        _, raced = first.runs(entry)
-        assert raced.settings["split_seed"] == best.settings["split_seed"] != raced.settings["seed"]
-        assert "validation_fraction" not in raced.settings
-        assert all(raced.settings[name] == best.settings[name] for name in entry.candidates[0])
-    assert [arm.method for arm in first.confirmation().arms] == ["weight_decay", "lihr_rand"]
-    assert first.confirmation().seeds == [2, 3]
+    done = contest("smoke", tmp_path, train=True, **SMALLER)
+    for label, trials in done.search.groupby("arm"):
+        best = max(trials.run, key=lambda run: run.history["test_acc"].max()).settings
+        _, raced = (run.settings for run in done.race.run[done.race.arm == label])
+        assert raced["split_seed"] == best["split_seed"] != raced["seed"]
+        assert "validation_fraction" not in raced
+        assert all(raced.get(name) == best.get(name) for name in ("lr", "weight_decay", "sigma"))
+    assert set(done.confirmation.method) == {"weight_decay", "lihr_rand"}
+    assert set(done.confirmation.seed) == {2, 3}
 
-    finer = board(search_trials=4)
-    assert finer.recipe() is None
-    assert set(views.race_table(finer)["Steps to 99%"]) == {"not run"}
+    finer = contest("smoke", tmp_path, **SMALLER | {"search_trials": 4})
+    assert (list(finer.search.status).count("not run"), len(finer.race)) == (2, 0)
 
 
-def test_a_missing_arm_is_marked_beside_one_that_has_run(tmp_path):
-    study, arms = (
-        Study("smoke", {}, True, "cpu", 1, tmp_path),
-        [Arm("weight_decay"), Arm("lihr_rand")],
+def test_what_the_notebook_says_of_the_search_and_the_race(small):
+    search, race = small.search, small.race
+    steady = search[(search.optimizer == "muon") & (search.held == 1)]
+    assert steady.lr.max() < 0.007
+    says("09", f"those took {steady.steps_to_99.min():.0f} steps or more")
+    assert (search.held == 1).sum() < search.steps_to_99.count() / 5
+    assert search.steps_to_99[search.optimizer == "ortho_grad"].isna().all()
+    highest = search.groupby("arm").lr.max()
+    at_the_edge = {label for label, own in small.chosen.items() if own["lr"] == highest[label]}
+    assert at_the_edge == {"Muon", "Muon + LIHR", "Norm clipping + LIHR"}
+
+    board, muon = published("leaderboard").set_index("arm"), race.steps_to_99[race.arm == "Muon"]
+    says("09", f"{board.index[0]} is first, at {muon.mean():.0f} ± {muon.std():.0f} steps")
+    assert (race.held != 1).all()
+    assert board.later["Muon + LIHR"] == 3
+    assert board.sooner["Grokfast + LIHR"] == board.sooner["Norm clipping + LIHR"] == 3
+    assert board.missed["Tuned AdamW"] == 1
+
+
+def test_what_the_notebook_says_of_the_confirmation(small):
+    table = published("confirmation")
+    mul = table[table.task == "mul"]
+    muon, clipped = mul[mul.arm == "Muon"], mul[mul.arm.str.startswith("Norm clipping")]
+    assert (list(muon.held), list(clipped.held)) == ([0, 0, 0], [1, 1, 1])
+    watched = small.confirmation.steps - small.confirmation.steps_to_99
+    says(
+        "09",
+        f"after a median of {muon.steps_to_99.median():.0f} steps",
+        f"the worst to {muon.lowest_after_99.min():.0%}",
+        f"takes {clipped.steps_to_99.median():.0f} steps",
+        f"for the {watched.min():.0f} steps that we watched",
+        f"a median of {clipped.steps_to_95.median():.0f} steps to 95% in our code",
     )
-    study.run("one", study.grid(["add"], arms[:1]))
-    (axes,) = views.sweep_plot(study.grid(["add"], arms), {"lr": {1e-3: arms}}).axes
-    (mark,) = axes.texts
-    assert mark.get_text() == "not run"
-    assert axes.lines[0].get_xdata()[0] < 0 < mark.get_position()[0]
+    crashes = []
+    for run in small.confirmation.run[small.confirmation.arm == "Muon"]:
+        after = run.history[run.history["step"] >= run.steps_to_grok]
+        crashes += list(after.nsmallest(1, "test_acc").query("test_acc < 0.5").train_acc)
+    assert len(crashes) == 3
+    assert max(crashes) < 0.6
+    by_arm = table.groupby("arm")[["lowest_after_99", "steps_to_99"]].min()
+    assert (by_arm.loc["Muon + LIHR"] > by_arm.loc["Muon"]).all()
 
 
-def test_the_diagonal_networks_fit_and_their_hessian_is_autograds():
-    toy = diagonal_networks(load_profile("smoke").curvature)
-    assert len(toy.u) > 0
-    assert ((toy.u * toy.v) @ toy.X.T - toy.y).abs().max() < 0.05
-    u, v = toy.u[0] + 0.1, toy.v[0]  # off the minimum, where the residual counts too
-    expected = torch.autograd.functional.hessian(
-        lambda w: (toy.X @ w.view(2, -1).prod(dim=0) - toy.y).square().mean() / 2, torch.cat([u, v])
+def test_what_the_notebook_says_of_lihrs_gain(small):
+    gain = published("lihr_gain").set_index(["setting", "value"])
+    usual, fast = gain.loc["lr", 0.001], gain.loc["lr", 0.01]
+    starts = published("small_init")["mean"]
+    says(
+        "09",
+        f"{usual.saving:.0%} of them at the usual settings",
+        f"{gain.saving['train_fraction', 0.4]:.0%} with the least data",
+        f"only {fast.weight_decay:.0f} steps at a rate of 0.01",
+        f"LIHR's {usual.lihr_rand:,.0f} at the usual 0.001",
+        f"from {starts[0]:,.0f} to {starts[1]:,.0f}",
     )
-    torch.testing.assert_close(toy.hessian(u, v), expected)
+    assert gain.saving["init_std", 0.02] <= 0 < gain.saving["lr", 0.003]
+    by_rate = small.swept[small.swept.setting == "lr"].groupby(["value", "method"])
+    held = by_rate.held.sum()
+    assert held[0.01, "weight_decay"] == 0
+    assert held[0.003, "lihr_rand"] > held[0.003, "weight_decay"]
+    assert by_rate.steps_to_99.count()[0.01, "lihr_rand"] == 1
+    quad = small.started.query("task == 'quad'").pivot(index="seed", columns="arm", values="steps")
+    assert (sum(quad.Small < quad.Usual), sum(quad.Small > quad.Usual)) == (1, 1)

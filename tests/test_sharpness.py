@@ -12,6 +12,7 @@ from torch.nn import functional as F
 
 import lihr_utils as lihr
 from lihr_utils.curvature.compression import decode, encode
+from lihr_utils.profiles import load_profile
 
 U, V = torch.tensor([2.0, -0.5, 0.1, 1.0]).double(), torch.tensor([0.3, 3.0, -2.0, 0.7]).double()
 BETA = U * V
@@ -200,3 +201,14 @@ def test_the_clean_and_the_perturbed_loss_take_the_same_path_through_a_padded_en
 
     assert lihr.worst_sharpness(model, loss_fn, [batch], rho=1e-8, steps=2) < 1e-5
     assert torch.backends.mha.get_fastpath_enabled()
+
+
+def test_the_diagonal_networks_fit_and_their_hessian_is_autograds():
+    toy = lihr.experiments.diagonal_networks(load_profile("smoke").curvature)
+    assert len(toy.u) > 0
+    assert ((toy.u * toy.v) @ toy.X.T - toy.y).abs().max() < 0.05
+    u, v = toy.u[0] + 0.1, toy.v[0]  # off the minimum, where the residual counts too
+    expected = torch.autograd.functional.hessian(
+        lambda w: (toy.X @ w.view(2, -1).prod(dim=0) - toy.y).square().mean() / 2, torch.cat([u, v])
+    )
+    torch.testing.assert_close(toy.hessian(u, v), expected)
