@@ -16,7 +16,7 @@ _ON_A_DEVICE = re.compile(r"mark\.gpu|def test_\w+\([^)]*(\b|real_)device\b")
 
 
 def pytest_ignore_collect(collection_path, config):
-    """Under `-m gpu`, collect only CUDA tests that need no Jupyter: a rented machine may lack it."""
+    """Under `-m gpu`, collect only CUDA tests that need no Jupyter, which a machine may lack."""
     if config.option.markexpr == "gpu" and collection_path.suffix == ".py":
         text = collection_path.read_text(encoding="utf-8")
         return "import jupytext" in text or not _ON_A_DEVICE.search(text) or None

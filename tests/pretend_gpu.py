@@ -26,10 +26,9 @@ _CpuGenerator = torch.Generator
 
 
 def _storage(tensor):
-    with torch._C.DisableTorchFunction():
-        while _functorch.is_functorch_wrapped_tensor(tensor):
-            tensor = _functorch.get_unwrapped(tensor)
-        return tensor.untyped_storage() if tensor.layout == torch.strided else SimpleNamespace()
+    while _functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
+    return tensor.untyped_storage() if tensor.layout == torch.strided else SimpleNamespace()
 
 
 def _place(tensor):
@@ -41,11 +40,14 @@ def _placed(tensor, place):
     return tensor
 
 
-def _tensors_in(value):
-    if isinstance(value, Tensor):
-        return [value]
-    items = list(value.values()) if isinstance(value, dict) else value
-    return [t for x in items for t in _tensors_in(x)] if isinstance(items, list | tuple) else []
+def _tensors_in(*values):
+    found = []
+    for item in values:
+        if isinstance(item, Tensor):
+            found.append(item)
+        elif isinstance(item, (list, tuple)):
+            found += _tensors_in(*item)
+    return found
 
 
 def _named_place(device):
@@ -164,18 +166,21 @@ class _Operators(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator, _, args=(), kwargs=None):
         kwargs, name = kwargs or {}, operator.__name__.partition(".")[0]
-        given = _tensors_in([args, kwargs])
-        places = [_place(tensor) for tensor in given]
+        if operator.is_view and self.gpu.graph is None:
+            return operator(*args, **kwargs)
+        given = _tensors_in(*args, *kwargs.values())
+        storages = [_storage(tensor) for tensor in given]
+        places = [getattr(storage, "place", HOST) for storage in storages]
         if GPU in places:
             self._check(name, args, given, places)
         result = operator(*args, **kwargs)
-        results, old = _tensors_in(result), {id(_storage(tensor)) for tensor in given}
-        for tensor in results:
-            is_new = id(_storage(tensor)) not in old
-            if GPU in places and (is_new or _place(tensor) == UNSETTLED):
-                _placed(tensor, GPU)
+        results = _tensors_in(result)
+        for storage in map(_storage, results):
+            is_new = id(storage) not in map(id, storages)
+            if GPU in places and (is_new or getattr(storage, "place", HOST) == UNSETTLED):
+                storage.place = GPU
             elif is_new and HOST not in places:
-                _placed(tensor, UNSETTLED)
+                storage.place = UNSETTLED
         if self.gpu.graph is not None and operator.namespace != "profiler":
             # A real graph could draw, but our draws would no longer be keyed by the step.
             assert torch.Tag.nondeterministic_seeded not in operator.tags, operator
@@ -239,7 +244,7 @@ class _Functions(TorchFunctionMode):
         return _placed(tensor.to(dtype or tensor.dtype, copy=True), _named_place(device))
 
     def _called(self, function, name, args, kwargs):
-        given, asked = _tensors_in([args, kwargs]), kwargs.get("device")
+        given, asked = _tensors_in(*args, *kwargs.values()), kwargs.get("device")
         place = GPU if any(_place(tensor) == GPU for tensor in given) else HOST
         if asked is not None and (place := _named_place(asked)) == GPU:
             kwargs["device"] = CPU
