@@ -20,7 +20,7 @@ from lihr_utils.runs.machine import describe_machine, resolve_device
 from lihr_utils.runs.trainer import Trainer
 
 TARGET, TASKS, ROUNDS = 1.15, ["text_add", "node_degree"], 30
-SMALL = load_profile("small")
+SMALL = load_profile("small", {"per_task": {"text": {"p": 47, "batch_size": 256}}})
 
 
 def own_loop_step(device: torch.device, with_lihr: bool) -> Callable[[], None]:

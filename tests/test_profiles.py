@@ -95,6 +95,23 @@ def test_the_paper_profile_has_table_3s_language_models():
         assert settings.items() >= (row | {"lr": 5e-5, "weight_decay": 10}).items()
 
 
+@pytest.mark.parametrize("name", ["quick", "small", "paper"])
+def test_the_small_llama_starts_at_the_gain_of_the_papers(name):
+    """A layer multiplies its input's size by init_std·√width, and the 1B has 0.02 at 2,048."""
+    profile = load_profile(name)
+    config = profile.config("text_add", "sam", 0, **profile.small_llama)
+    weight = config.build_model().lm.model.layers[0].mlp.up_proj.weight.detach()
+    assert weight.std() * weight.shape[1] ** 0.5 == pytest.approx(0.02 * 2048**0.5, rel=0.03)
+
+
+@pytest.mark.parametrize("name", ["quick", "small", "paper"])
+def test_arithmetic_as_text_has_the_papers_split_and_alpha(name):
+    profile = load_profile(name)
+    for task in ("text_add", "text_sub", "text_div", "text_quad"):
+        settings = profile.config(task, "lihr_max", 0).settings
+        assert (settings["train_fraction"], settings["alpha"]) == (0.5, 0.5)
+
+
 def test_another_model_reaches_the_language_tasks_alone():
     profile = load_profile("small", {"model": "qwen3", "per_task": {"graphs": {"lr": 0.5}}})
     add, text, graph = (profile.config(t, "sam", 0) for t in ("add", "text_add", "max_flow"))

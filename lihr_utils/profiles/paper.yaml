@@ -47,7 +47,8 @@ per_task:
   triangle_count: *qwen
   max_flow: *qwen
   # A Lanczos basis for a billion weights fits no GPU, so curvature is measured on this model.
-  small_llama: {lr: 1e-3, weight_decay: 0.5, max_steps: 1000, eval_every: 50,
+  small_llama: {init_std: 0.08,  # 0.02·√(2048 / width)
+                lr: 1e-3, weight_decay: 0.5, max_steps: 1000, eval_every: 50,
                 precision: float32, keep_weights: true}
   permutations: {layers: 1, lr: 3e-3, weight_decay: 0.5, batch_size: 512,
                  max_steps: 4000, eval_every: 25}

@@ -18,15 +18,20 @@ eval_every: 25
 max_steps: 2000
 
 per_task:
-  text: &language
-    model: llama
-    lr: 1e-3
-    weight_decay: 0.5
+  text:  # as in `small`
+    <<: &language
+      model: llama
+      lr: 1e-3
+      weight_decay: 0.5
+      sigma: 0.01
+      fixed_budget: true
+    p: 31
+    init_std: 0.113
+    batch_size: 128
     alpha: 0.5
-    sigma: 0.01
-    max_steps: 600
+    candidates: 2
+    max_steps: 800
     eval_every: 50
-    fixed_budget: true
   graphs: {<<: *language, init_std: 0.1, batch_size: 32, micro_batch_size: 16, alpha: 0.8,
            test_graphs: 150, max_steps: 400, eval_every: 100}
   permutations: {layers: 1, lr: 5e-3, weight_decay: 0.5, sigma: 0.01, batch_size: 512,
@@ -37,7 +42,7 @@ per_task:
 examples: 256
 directions: 8
 trace_every: 250
-llama_trace_every: 300
+llama_trace_every: 400
 measure_alphas: [0.2, 0.4, 0.6, 1.0]
 bound_steps: 48
 single_examples: 6

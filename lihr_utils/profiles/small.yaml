@@ -25,16 +25,18 @@ per_task:
   # At the rate of the others, the quadratics alone would take half of this profile's time.
   quad: {lr: 5e-3}
   quad_asym: {lr: 5e-3}
-  text: &language
-    model: llama
-    weight_decay: 0.5  # the paper's product of rate and decay
+  text:
+    <<: &language
+      model: llama
+      weight_decay: 0.5  # the paper's product of rate and decay
+      sigma: 0.01
+      fixed_budget: true
+    p: 31
+    init_std: 0.113  # 0.02·√(2048 / width): each layer starts at the gain of Llama-3.2-1B
+    batch_size: 128
     alpha: 0.5
-    sigma: 0.01
-    max_steps: 1000
-    fixed_budget: true
-  # Enough pairs for weight decay to learn these two within the budget.
-  text_sub: {train_fraction: 0.7}
-  text_div: {train_fraction: 0.7}
+    candidates: 2  # LIHR-MAX's m; see docs/deviations.md
+    max_steps: 800
   graphs: {<<: *language, init_std: 0.1, batch_size: 32, micro_batch_size: 16, alpha: 0.8,
            max_steps: 3000, eval_every: 250}
   shortest_distance: &qwen {model: qwen3, eval_every: 500}
