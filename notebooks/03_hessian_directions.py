@@ -160,7 +160,7 @@ def over_training(y: str, label: str) -> plt.Figure:
         draw_directions(measured.query("arm == @name and normalised == False"), "step", y, top)
         top.set(title=name, ylabel=label)
         lihr.plot_curves(runs, splits=("train", "test"), ax=bottom).legend([], [])
-        bottom.set_title(f"{bottom.get_title()}: training (dashed) and held-out accuracy")
+        bottom.set_title(f"{bottom.get_title()}: dashed is training, solid held-out")
     figure.legend(handles=KEYS, loc="outside upper center", ncols=3)
     return figure
 

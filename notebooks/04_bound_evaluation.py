@@ -23,10 +23,10 @@
 # **The questions.** Does that measure tell models that generalise from those that do not? Is it
 # lowest for LIHR? And what does it guarantee?
 #
-# **The answer.** It tells them apart: at the step where LIHR-RAND has grokked and weight decay has
-# not, their measures are 0.24 and 2.4. But it is lowest for weight noise alone (NSO), at 0.08,
-# because it largely follows the loss, and NSO's loss is the lower. It guarantees nothing as it is
-# computed: for a model that has only memorised, it is below the gap.
+# **The answer.** It mostly tells them apart: at the step where LIHR-RAND has grokked and weight
+# decay has not, their measures are 0.24 and 2.4. But it is lowest for weight noise alone (NSO), at
+# 0.08, because it largely follows the loss, and NSO's loss is the lower. It guarantees nothing as
+# it is computed: for a model that has only memorised, it is below the gap.
 #
 # **What the paper says** (Zhang, Zhang, Liu and Ré, 2025, §3.2, §3.3 and Figure 4). On $a + b$,
 # weight decay has a measure of 0.53 and a gap of 1.28, and LIHR has 0.06 and 0.01. LIHR's measure
@@ -188,9 +188,13 @@ study.table("bounds", numbers, "Mean ± standard deviation over the seeds.", mod
 # where the paper has 89%. Once weight decay has grokked too, its measure is like LIHR's. Unlike in
 # the paper, LIHR-RAND's measure is 3.0 times NSO's.
 #
-# Two rows have a low accuracy. GrokTransfer never grokked under one seed, and two of Frob-SAM's
-# unstable runs ended in a dip. The bars are twice a rough error, from the small sample of inputs
-# and from the swing of the last Lanczos steps.
+# GrokTransfer is the exception: its two runs that generalise have a small gap and a measure
+# above 1. They stop at step 750, long before the others, and are the sharpest of all for their
+# loss, as the next figure shows.
+#
+# Two methods have a low accuracy in the table. GrokTransfer never grokked under one seed, and two
+# of Frob-SAM's unstable runs ended in a dip. The bars are twice a rough error, from the small
+# sample of inputs and from the swing of the last Lanczos steps.
 #
 # ## Why NSO's measure is the lowest
 #

@@ -120,6 +120,11 @@ def draw(ax: plt.Axes, reference: tuple, estimate: tuple, labels: list[str]) -> 
     ax.legend()
 
 
+def pooled(seeds: pd.DataFrame, inputs: str) -> tuple:
+    nodes, weights = seeds[f"{inputs}_nodes"].tolist(), seeds[f"{inputs}_weights"].tolist()
+    return np.concatenate(nodes), np.concatenate(weights) / len(seeds)
+
+
 # %%
 figure, axes = plt.subplots(2, 2, figsize=(10, 6), layout="constrained")
 for ax, (name, matrix) in zip(axes[0], matrices.items(), strict=True):
@@ -130,14 +135,7 @@ for ax, (name, matrix) in zip(axes[0], matrices.items(), strict=True):
 
 for ax, (name, own) in zip(axes[1], models.groupby("arm", sort=False), strict=True):
     if len(own := own.dropna(subset="all_trace")):
-        everything, few = (
-            (
-                np.concatenate([*own[f"{on}_nodes"]]),
-                np.concatenate([*own[f"{on}_weights"]]) / len(own),
-            )
-            for on in ("all", "coreset")
-        )
-        draw(ax, everything, few, ["SLQ, all training inputs", "SLQ, coreset"])
+        draw(ax, pooled(own, "all"), pooled(own, "coreset"), ["SLQ, all inputs", "SLQ, coreset"])
     ax.set(title=name, xlabel="eigenvalue", ylabel="share of the eigenvalues")
 
 alt = "Estimated spectra over their references, for two random matrices and two trained models."
@@ -160,12 +158,11 @@ study.figure("figure_6", figure, models, alt=alt)
 # small.
 
 # %%
-coresets = models[
-    ["arm", "seed", "all_trace", "coreset_trace", "all_batches", "coreset_batches"]
-].assign(
+noise = np.hypot(models["all_trace_stderr"], models["coreset_trace_stderr"])
+about = ["arm", "seed", "all_trace", "coreset_trace", "all_batches", "coreset_batches"]
+coresets = models[about].assign(
     error=(models["coreset_trace"] / models["all_trace"] - 1).abs(),
-    stderr=np.hypot(models["all_trace_stderr"], models["coreset_trace_stderr"])
-    / models["all_trace"].abs(),
+    stderr=noise / models["all_trace"].abs(),
     paper_error=0.02,
     speed_up=models["all_seconds"] / models["coreset_seconds"],
     paper_speed_up=10,

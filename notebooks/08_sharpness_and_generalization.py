@@ -103,8 +103,9 @@ CONTROL = {"weight_norm": "weight norm"}
 #
 # Sharpness can be compared only on one loss surface, so all our models share an architecture and a
 # split of $a + b$. They differ in learning rate, weight decay, seed and method: weight decay alone,
-# SAM (sharpness-aware minimisation) or LIHR-RAND. Left to finish, they would all be perfect, with
-# nothing to rank. So we stop them at one step, and keep those whose training loss is low by then.
+# SAM (sharpness-aware minimisation) or LIHR-RAND. Left to finish, they would all be nearly perfect,
+# with nothing to rank. So we stop them at one step, and keep those whose training loss is low by
+# then.
 
 # %% tags=["plan"]
 arms = [lihr.Arm(method, **changes) for method, changes in sizes.population]
@@ -141,6 +142,7 @@ def scatter(frame: pd.DataFrame, measures: dict, y: str, label: str, **style: ob
     return figure
 
 
+# %%
 by_arm = {"hue": "arm", "style": "arm", "palette": study.palette}
 figure = scatter(models, MAIN, "error", "held-out error", **by_arm)
 figure.axes[0].yaxis.set_major_formatter("{x:.0%}")
@@ -174,25 +176,14 @@ def correlate(groups: dict[str, pd.DataFrame], measures: dict, against: str) -> 
     rows = []
     for group, own in groups.items():
         for column, measure in measures.items():
-            found = lihr.kendall(own[column], own[against])
-            text = str(found) if own[column].count() else "not run"
-            rows.append(
-                (
-                    against,
-                    group,
-                    own[column].count(),
-                    measure,
-                    found.tau,
-                    found.low,
-                    found.high,
-                    text,
-                )
-            )
-    return pd.DataFrame(
-        rows, columns=["against", "group", "models", "measure", "tau", "low", "high", "text"]
-    )
+            tau, count = lihr.kendall(own[column], own[against]), own[column].count()
+            row = {"against": against, "group": group, "models": count, "measure": measure}
+            row |= {"tau": tau.tau, "low": tau.low, "high": tau.high}
+            rows.append(row | {"text": str(tau) if count else "not run"})
+    return pd.DataFrame(rows)
 
 
+# %%
 targets = {"error": "Held-out error", "lr": "Learning rate"}
 taus = pd.concat(correlate({"All": models}, MEASURES | CONTROL, against) for against in targets)
 
@@ -207,10 +198,10 @@ alt = "Rank correlations of twelve measures with the held-out error and with the
 study.figure("sharpness_tau", figure, measured, alt=alt)
 
 # %% [markdown]
-# The two classic measures cannot be told from zero in either panel. The other ten measures of
-# sharpness all rise with the error, and all fall with the learning rate, as the poster's do. The
-# two panels are linked: a higher rate also takes a model further through grokking by the step at
-# which we stop it.
+# Each dot is a τ, and its line the interval. The two classic measures cannot be told from zero in
+# either panel. The other ten measures of sharpness all rise with the error, and all fall with the
+# learning rate, as the poster's do. The two panels are linked: a higher rate also takes a model
+# further through grokking by the step at which we stop it.
 #
 # A measure may only be telling the methods apart, or the rates. So we hold each of them fixed, and
 # see what is left.
@@ -247,8 +238,8 @@ show("sharpness_and_rate", by_rate, MAIN, caption.format("the learning rate"), m
 # their norm is a clock of its progress. A correlation in this population need not have anything to
 # do with flatness.
 #
-# The link with the learning rate grows instead. For the poster's measure, τ is between −0.67 and
-# −0.83 within each method. The poster, too, finds it strongest within groups of like models.
+# The link with the learning rate grows stronger within a method. For the poster's measure, τ is
+# between −0.67 and −0.83 in each. The poster, too, finds it strongest within groups of like models.
 #
 # ## One function, three sharpnesses
 #
@@ -292,16 +283,12 @@ shifted = study.measure("ood_sharpness", llamas, **sizes.ood_sharpness_settings)
 # %%
 measures = {"trace": "trace", "trace_literal": "invariant trace"}
 measures["worst_inf_normalised"] = MEASURES["worst_inf_normalised"]
-by_kind = {
-    "hue": "kind",
-    "style": "kind",
-    "palette": {"Lifted group": "#EE7733", "Others": "#0077BB"},
-}
-figure = scatter(shifted, measures, "error", "out-of-domain error", **by_kind)
+figure = scatter(shifted, measures, "error", "out-of-domain error", hue="kind", style="kind")
 figure.axes[0].yaxis.set_major_formatter("{x:.0%}")
 alt = "The out-of-domain error of small Llamas against three measures of sharpness."
 study.figure("sharpness_ood", figure, shifted, alt=alt)
 
+# %% tags=["hide-input"]
 more = {
     "trace_lifted": "invariant trace, lifted group",
     "average_normalised": "average case, normalised",
@@ -349,6 +336,10 @@ figure = scatter(networks, measures, "test_loss", "test loss", color="#0077BB")
 alt = "The test loss of diagonal networks against four measures. Only the first rises with it."
 study.figure("diagonal_networks", figure, origin, alt=alt)
 
+if len(networks):  # so few examples are not quite uncorrelated
+    off = (networks["trace_balancing"] / networks["l1"] - 1).abs().max()
+    print(f"The first measure is within {off:.0%} of ‖β‖₁.")
+
 # %% tags=["hide-input"]
 taus = correlate({"All": networks}, measures, "test_loss")
 show("diagonal_networks", taus, measures, "Kendall's τ with the test loss.", origin)
@@ -371,8 +362,8 @@ show("diagonal_networks", taus, measures, "Kendall's τ with the test loss.", or
 #
 # ## Something to try
 #
-# - Set `relevant_every=1` in the last cell, so that every feature matters. Which measure ranks the
-#   networks now?
+# - Set `relevant_every=1` for the diagonal networks, so that every feature matters. Which measure
+#   ranks the networks now?
 # - Put `"loss_train"`, the mixed loss, into `MAIN`. It needs no Hessian: does it rank better than
 #   its trace?
 # - Set `profile = "quick"` in the first cell, and `overrides = {"population_steps": 700}`. Do the

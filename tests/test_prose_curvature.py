@@ -1,5 +1,7 @@
 """Notebooks 03, 04, 07 and 08 say in words what their committed tables hold."""
 
+import json
+
 import numpy as np
 import pytest
 from helpers import published, says
@@ -61,6 +63,10 @@ def test_04_on_the_measure():
     assert set(means[["each_w", "mean_w", "each_moved", "mean_moved"]].idxmin()) == {"NSO"}
     assert means["each_moved"][MEMORISED] < means["each_moved"]["Weight decay"]
     assert (means["gap"].filter(like="Weight decay") - 1.28).abs().idxmin() == EARLY
+    transferred = models.query("arm == 'GrokTransfer' and test_acc > 0.99")
+    says("04", f"They stop at step {transferred['step'].max():.0f}")
+    assert set(models["per_root"].nlargest(2).index) == set(transferred.index)
+    assert transferred["each_w"].min() > 1
     failed = models.query("test_acc < 0.95 and arm not in [@MEMORISED, @EARLY]")["arm"]
     assert failed.value_counts().to_dict() == {"Frob-SAM": 2, "GrokTransfer": 1}
 
@@ -108,6 +114,12 @@ def test_07_on_the_coresets():
     )
     for kept, batches in rows[["coreset_batches", "all_batches"]].to_numpy():
         says("07", f"{kept:.0f} of {batches:.0f} batches")
+
+
+def test_07_on_the_spectra():
+    for row in published("measurements_07").itertuples():
+        nodes, weights = np.array(json.loads(row.all_nodes)), np.array(json.loads(row.all_weights))
+        assert weights[abs(nodes) < nodes.max() / 24].sum() > 0.999
 
 
 def taus(name):

@@ -10,6 +10,7 @@ from torch import Tensor
 from lihr_utils.profiles.curvature import CurvatureSizes
 
 FITTED_LOSS = 1e-4
+_MEASURES = ["test_loss", "l1", "trace_balancing", "top_balancing", "trace_usual", "top_usual"]
 
 
 def wishart_matrices(size: int) -> dict[str, Tensor]:
@@ -54,7 +55,7 @@ class DiagonalNetworks:
                 eigenvalues = torch.linalg.eigvalsh(c[:, None] * H * c)
                 row |= {f"trace_{name}": eigenvalues.sum() / 2, f"top_{name}": eigenvalues[-1] / 2}
             rows.append({name: float(value) for name, value in row.items()})
-        return pd.DataFrame(rows)
+        return pd.DataFrame(rows, columns=_MEASURES, dtype=float)
 
 
 def diagonal_networks(sizes: CurvatureSizes, relevant_every: int = 10) -> DiagonalNetworks:
