@@ -18,7 +18,6 @@ from training import read_options
 
 import lihr_utils as lihr
 from lihr_utils.backends.whereabouts import States
-from lihr_utils.report.tables import runs_table
 from lihr_utils.runs.formats import write_record
 from lihr_utils.runs.machine import describe_machine
 from lihr_utils.runs.recording import TrainingJob
@@ -52,7 +51,7 @@ def measure(sample: lihr.Run, size: int) -> dict[str, float]:
         store = Store(Path(folder))
         configs, states = fill(store, sample, size), States(store)
         works = {
-            "list_and_tabulate": lambda: len(runs_table(lihr.load_runs(store))),
+            "list_and_tabulate": lambda: len(lihr.to_frame(lihr.load_runs(store))),
             "stored_sweep": lambda: len(lihr.sweep(configs, store, device="cpu", progress=False)),
             "status": lambda: sum(states.of(TrainingJob(store, c)) == "done" for c in configs),
         }

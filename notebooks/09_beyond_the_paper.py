@@ -219,7 +219,7 @@ def ranked(runs: pd.DataFrame) -> pd.DataFrame:
         missed=("steps_to_99", lambda steps: steps.isna().sum()),
         steps_to_99=("steps_to_99", lambda steps: steps.mean(skipna=False)),
         best_test_acc=("best_test_acc", "mean"),
-        cpu_seconds_to_99=("cpu_seconds_to_99", lambda seconds: seconds.mean(skipna=False)),
+        seconds_to_99=("seconds_to_99", lambda seconds: seconds.mean(skipna=False)),
         held=("held", "sum"),
     )
     return board.sort_values(list(board)[:3], ascending=[True, True, False])
@@ -250,11 +250,11 @@ saved = {
     if {label, f"{label} + LIHR"} <= set(board.index)
 }
 savings = pd.DataFrame([asdict(each) for each in saved.values()], index=list(saved))
-seconds = lihr.summarize(race, "cpu_seconds_to_99", by=["arm"], format="{:.1f}").set_index("arm")
+seconds = lihr.summarize(race, "seconds_to_99", by=["arm"], format="{:.1f}").set_index("arm")
 shown = pd.DataFrame(index=board.index.rename("Entry")).assign(**{
     "Steps to 99%": lihr.summarize(race, by=["arm"]).set_index("arm").text,
     "Seeds that stayed": board.held.map(lambda count: f"{count:.0f} of {len(seeds)}"),
-    "CPU seconds": seconds.text.where(seconds["mean"].notna()),
+    "Seconds": seconds.text.where(seconds["mean"].notna()),
     "Steps that LIHR saves": pd.Series({label: str(each) for label, each in saved.items()}),
 })  # fmt: skip
 caption = "The leaderboard, as mean ± standard deviation over seeds."
@@ -264,7 +264,7 @@ study.table("leaderboard", board.join(savings), caption, race, shown)
 # %% [markdown]
 # The last column compares an entry with its contestant alone, seed against seed, and gives a 95% interval
 # where there is one. A negative share is a loss. The results are mixed: with LIHR, Muon is slower under every
-# seed, and Grokfast and norm clipping are faster under every seed. CPU seconds depend on what else the machine was doing, so
+# seed, and Grokfast and norm clipping are faster under every seed. Seconds depend on what else the machine was doing, so
 # trust a factor of two in them, and not a tenth.
 #
 # ## Does the winner hold at the paper's size?

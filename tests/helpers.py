@@ -45,12 +45,13 @@ def made_up(fate, **changes):
         return lihr.Run(config, None, None)
     start = dict.fromkeys(COLUMNS, 0) | {"train_loss": 2.0, "test_loss": 3.0}
     end = start | {"step": 5000, "train_acc": 1.0, "test_acc": 0.5, "gradient_passes": 7}
+    end |= {"cpu_seconds": 2.0, "wall_seconds": 3.0}
     if fate == "diverged":
         end |= {"step": 300, "train_loss": float("nan")}
     elif fate != "censored":
         end |= {"step": fate, "test_acc": 0.995}
     fields = {"id": config.run_id, "outcome": outcome([start, end])}
-    fields |= {"machine": {"hardware": "an abacus"}, "earlier_machines": []}
+    fields |= {"machine": {"hardware": "an abacus", "device": "cpu"}, "earlier_machines": []}
     return lihr.Run(config, None, Record(Path(), fields, [start, end]))
 
 

@@ -37,6 +37,15 @@ def test_every_run_is_a_row_and_what_it_never_reached_is_nan():
     assert list(lihr.to_frame([])) == list(frame)
 
 
+def test_seconds_are_the_cpus_unless_a_gpu_did_some_of_the_work():
+    on_cpu, on_gpu, moved = runs(100, 100, 100)
+    on_gpu.record["machine"]["device"] = "cuda"
+    moved.record["earlier_machines"] = [{"device": "cuda", "hardware": "a GPU", "stacked": True}]
+    frame = lihr.to_frame([on_cpu, on_gpu, moved])
+    assert frame["seconds_to_99"].tolist() == [2, 3, 3]
+    assert frame["hardware"][2] == "a GPU (stacked) and an abacus"
+
+
 def test_an_arm_is_named_by_what_sets_its_runs_apart():
     given = [*runs(1, 2, lr=0.1), *runs(1, lr=0.2), *runs(1, method="sam")]
     labels = ["Weight decay, lr=0.1"] * 2 + ["Weight decay, lr=0.2", "SAM"]

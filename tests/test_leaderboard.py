@@ -57,7 +57,7 @@ def test_a_seed_that_misses_ranks_below_any_that_got_there(small):
         for arm, own in steps.items()
         for each in own
     )
-    assert list(small.ranked(runs.assign(held=0, cpu_seconds_to_99=1.0)).index) == list("abcde")
+    assert list(small.ranked(runs.assign(held=0, seconds_to_99=1.0)).index) == list("abcde")
 
 
 def test_each_stage_waits_for_the_whole_of_the_one_before(tmp_path):

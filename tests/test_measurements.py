@@ -18,7 +18,6 @@ from scipy import stats
 
 import lihr_utils as lihr
 from lihr_utils.cli import publish
-from lihr_utils.report import curvature_tables
 from lihr_utils.runs import formats, measures
 from lihr_utils.runs.building import initial_model
 from lihr_utils.runs.store import Store
@@ -266,25 +265,3 @@ def test_the_interval_of_tau_is_scipys_bootstrap_ties_included():
     assert (tau.low, tau.high) == pytest.approx(tuple(reference.confidence_interval), abs=0.03)
     assert str(kendall([1, 2, 3, 4], [1, 3, 2, 4])) == "0.67"
     assert str(kendall([1, 1, 1, 1], [1, 2, 3, 4])) == str(kendall([1, 2], [1, 2])) == "undefined"
-
-
-def test_a_ratio_carries_both_errors_and_needs_a_divisor_above_zero():
-    def row(value, stderr):
-        return {"trace": value, "trace_stderr": stderr}
-
-    assert curvature_tables.ratio(row(20, 0.6), row(10, 0.4), "trace") == "2.00 ± 0.10"
-    assert curvature_tables.ratio(row(20, 1), row(1, 0.6), "trace") == "undefined"
-
-
-@pytest.mark.parametrize(
-    ("column", "values", "text"),
-    [
-        ("gap", [9.64, 9.65, 9.66], "9.65 ± 0.01"),
-        ("gap", [-0.0002, -0.0001, 0.0], "−0.000100 ± 0.000100"),
-        ("gap", [0.0, 0.0], "0 ± 0"),
-        ("bits", [296_731], "296,731"),
-        ("test_acc", [0.98, 0.99, 1.0], "99.0% ± 1.0%"),
-    ],
-)
-def test_a_mean_and_its_deviation_have_the_same_decimals(column, values, text):
-    assert curvature_tables.over_seeds(pd.DataFrame({column: values}), column) == text

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import pandas as pd
 
 from lihr_utils.runs.config import RunConfig
-from lihr_utils.runs.curve import GROKKED, METRICS, PASSES, TIMES
+from lihr_utils.runs.curve import GROKKED, METRICS, PASSES
 from lihr_utils.runs.run import Run
 from lihr_utils.study.arms import default_label
 from lihr_utils.tasks.audit import leaked_share
@@ -26,7 +26,7 @@ FINISHED = ("grokked", "censored")
 NAMES = ["id", "profile", "task", "task_title", "arm", "method", "seed", "status"]
 _OUTCOME = ["steps", "steps_to_95", "steps_to_99", "steps_to_100", "held"]
 _RESULTS = [*_OUTCOME, "steps_to_fit", *METRICS, "best_train_acc", "best_test_acc"]
-_RESULTS += ["passes_to_99", *(f"{name}_to_99" for name in TIMES), "leak"]
+_RESULTS += ["passes_to_99", "seconds_to_99", "leak"]
 _SETTINGS = [name for name in RunConfig.model_fields if name not in NAMES]
 
 
@@ -87,14 +87,21 @@ def _results(run: Run) -> dict[str, Any]:
         results |= {name: run._curve[-1][name] for name in METRICS}
     if cost := run.cost_to_grok:
         results["passes_to_99"] = sum(cost[name] for name in PASSES)
-        results |= {f"{name}_to_99": cost[name] for name in TIMES}
+        # On a GPU, the CPU's seconds count its waiting, and not the GPU's work.
+        on_cpu = all(machine["device"] == "cpu" for machine in _machines(run))
+        results["seconds_to_99"] = cost["cpu_seconds" if on_cpu else "wall_seconds"]
     return results | {"hardware": hardware(run)}
+
+
+def _machines(run: Run) -> list[dict[str, Any]]:
+    return [run.record["machine"], *run.record["earlier_machines"]]
 
 
 def hardware(run: Run) -> str:
     """Name every machine that a run trained on. A stacked run's seconds are only its share."""
-    machines = [run.record["machine"], *run.record["earlier_machines"]]
-    names = {each["hardware"] + " (stacked)" * each.get("stacked", False) for each in machines}
+    names = {
+        each["hardware"] + " (stacked)" * each.get("stacked", False) for each in _machines(run)
+    }
     return " and ".join(sorted(names))
 
 
