@@ -2,17 +2,38 @@
 
 import difflib
 import math
+import reprlib
 from collections.abc import Iterable
 from numbers import Integral, Real
 from typing import Any
+
+_MOST_LISTED = 30
+_KNOWN_ELSEWHERE_AS = {
+    "lr": ["learning_rate"],
+    "weight_decay": ["wd"],
+    "max_steps": ["epochs", "num_epochs", "steps", "iterations"],
+    "width": ["d_model", "hidden_size"],
+    "p": ["prime", "modulus"],
+}
+_BRIEF = reprlib.Repr()
+_BRIEF.maxlevel, _BRIEF.maxstring, _BRIEF.maxother = 2, 100, 100
+
+
+def brief(value: object) -> str:
+    """Show a value in a message, however large it is."""
+    return _BRIEF.repr(value)
 
 
 def unknown_name(field: str, value: object, allowed: Iterable[str]) -> ValueError:
     """Make the error for a name that is not on the list, pointing to the nearest that is."""
     names = list(allowed)
-    nearest = difflib.get_close_matches(str(value).lower(), names, n=1)
-    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
-    return ValueError(f"unknown {field} {value!r}.{hint} Allowed: {', '.join(names)}.")
+    ours = {other: name for name in names for other in [name, *_KNOWN_ELSEWHERE_AS.get(name, [])]}
+    nearest = difflib.get_close_matches(str(value).lower(), ours, n=1)
+    hint = f" Did you mean {ours[nearest[0]]!r}?" if nearest else ""
+    listed = f"Allowed: {', '.join(names)}."
+    if len(names) > _MOST_LISTED:
+        listed = "docs/reference.md lists the settings of a run, and docs/running.md the others."
+    return ValueError(f"unknown {field} {brief(value)}.{hint} {listed}")
 
 
 def known_name(field: str, value: object, allowed: Iterable[str]) -> str:

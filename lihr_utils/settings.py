@@ -1,6 +1,6 @@
 """A frozen pydantic model whose errors read like the rest of the project's."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from typing import Any, Self, get_args, get_origin
 
 from pydantic import (
@@ -13,7 +13,9 @@ from pydantic import (
     model_validator,
 )
 
-from lihr_utils.checks import unknown_name
+from lihr_utils.checks import brief, unknown_name
+
+LONGEST_LIST = 1000
 
 
 def whole(default: int | None, low: int, high: int) -> Any:
@@ -58,7 +60,7 @@ class Settings(BaseModel):
         if problem["type"] == "value_error":
             return str(problem["ctx"]["error"])
         name = problem["loc"][0]
-        given = f"{name}={values[name]!r}" if name in values else f"{name} is missing"
+        given = f"{name}={brief(values[name])}" if name in values else f"{name} is missing"
         allowed = cls.model_fields[name].description
         return f"{given}: must be {allowed}." if allowed else f"{given}: {problem['msg']}."
 
@@ -69,17 +71,21 @@ class Settings(BaseModel):
         field = cls.model_fields[str(info.field_name)]
         items = value if isinstance(value, list) else [value]
         if field.annotation is not bool and any(isinstance(item, bool) for item in items):
-            raise ValueError(f"{info.field_name}={value}: must be {field.description}.")
+            raise ValueError(f"{info.field_name}={brief(value)}: must be {field.description}.")
         wants_list = list in map(get_origin, (field.annotation, *get_args(field.annotation)))
         if wants_list and isinstance(value, str | int | float):
-            return value.split(",") if isinstance(value, str) else items
+            value = value.split(",") if isinstance(value, str) else items
+        if wants_list and isinstance(value, Sized) and len(value) > LONGEST_LIST:
+            raise ValueError(
+                f"{info.field_name} has {len(value):,} entries: the limit is {LONGEST_LIST:,}."
+            )
         return value
 
     @model_validator(mode="after")
     def _refuse_repeats(self) -> Self:
         for name, value in self:
             if isinstance(value, list) and len(set(value)) < len(value):
-                raise ValueError(f"{name}={value}: must not name anything twice.")
+                raise ValueError(f"{name}={brief(value)}: must not name anything twice.")
         return self
 
     def replace(self, **changes: Any) -> Self:

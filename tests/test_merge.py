@@ -61,7 +61,7 @@ def test_a_local_start_is_set_aside_and_not_mixed_with_the_merged_run(tmp_path, 
     here, there = open_store(tmp_path / "here"), tmp_path / "there"
     begun = StoredTraining(here, tiny(checkpoint_every=3), machine.resolve_device("cpu"), print)
     begun.trainer.run(begun.after_step, until=4)
-    begun._save_state()
+    begun.save_state()
     assert "1 unfinished" in merge(here.root, "--into", tmp_path / "empty")
     earlier = contents(here.folder(tiny()))
 
@@ -74,13 +74,14 @@ def test_a_local_start_is_set_aside_and_not_mixed_with_the_merged_run(tmp_path, 
     assert contents(next(here.root.glob("*/20.replaced-*"))) == earlier
 
 
-def test_damage_is_named_and_a_newer_format_stops_everything(tmp_path, merge):
+def test_a_run_that_cannot_be_read_is_named_and_the_rest_are_merged(tmp_path, merge):
     here, there = tmp_path / "here", tmp_path / "there"
     sound, damaged = sweep([tiny(), tiny(seed=1)], there)
     path = damaged._folder / "record.json"
+    (damaged._folder / "step-5.safetensors").mkdir()  # not even root can read this
+    assert f"{damaged._folder}, which is unreadable" in merge(there, "--into", here, status=1)
     path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 99}))
-    assert "Upgrade" in merge(there, "--into", here, status=2)
-    assert not here.exists()
+    assert "Upgrade" in merge(there, "--into", here, status=1)
     path.write_text("{")
     assert f"{damaged._folder}, which is damaged" in merge(there, "--into", here, status=1)
     assert [run.id for run in lihr.load_runs(here)] == [sound.id]

@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 import pytest
 
 from lihr_utils import RunConfig
@@ -65,6 +67,37 @@ def test_a_profile_as_people_save_it_gives_the_same_runs(content, tmp_path):
 def test_a_faulty_profile_is_refused_with_its_cause(content, message, tmp_path):
     with pytest.raises(ValueError, match=message):
         load_profile(write(tmp_path, content))
+
+
+NESTED_ALIASES = "a: &a [0, 0, 0, 0, 0, 0, 0, 0, 0]\n" + "".join(
+    f"{new}: &{new} [{', '.join([f'*{old}'] * 9)}]\n" for old, new in pairwise("abcdefghi")
+)
+SHORT_REFUSALS = {
+    "nested aliases": (NESTED_ALIASES + "seeds: *i\n", "over 10,000 values"),
+    "an alias of itself": ("seeds: &a [*a]\n", "over 10,000 values"),
+    "20,000 seeds": (f"seeds: {list(range(20_000))}\n", "over 10,000 values"),
+    "seeds as text": (f"seeds: {str(list(range(20_000)))[1:-1]}\n", "20,000 entries"),
+    "many bad seeds": (f"seeds: {list(range(-900, 0))}\n", r"seeds=\[-900, "),
+    "deep brackets": ("seeds: " + "[" * 600, "not valid YAML"),
+    "a long name": (f"tasks: [{'a' * 5000}]\n", "unknown task 'aaa"),
+    "no date": ("lr: 0.1\nrevision: 2024-13-01\n", "line 2.*revision: month must be"),
+    "another library's name": ("learning_rate: 0.1\n", "Did you mean 'lr'"),
+    "a bad base": ("base: large\n", "unknown base"),
+}
+
+
+@pytest.mark.parametrize("kind", SHORT_REFUSALS)
+def test_a_refusal_is_short_and_names_the_file(kind, tmp_path):
+    content, message = SHORT_REFUSALS[kind]
+    with pytest.raises(ValueError, match=rf"mine\.yaml.*{message}") as caught:
+        load_profile(write(tmp_path, content))
+    assert len(str(caught.value)) < len(str(tmp_path)) + 250
+
+
+def test_an_alias_works_and_a_date_is_text(tmp_path):
+    text = "per_task: {text: &a {model: a/b, revision: 2024-08-26}, graphs: {<<: *a, lr: 0.5}}"
+    config = load_profile(write(tmp_path, text)).config("max_flow", "sam", 0)
+    assert (config.revision, config.lr) == ("2024-08-26", 0.5)
 
 
 def test_a_file_cannot_take_the_name_of_a_built_in_profile(tmp_path):

@@ -41,6 +41,13 @@ def test_status_follows_a_profile_through_failure_and_training(tmp_path, capsys,
     with store.lock(load_profile("smoke").config("add", "sam", 0)):
         assert status()[0][0] == [2, 1, 0, 1, 0]
 
+    def read_only(path, **_):
+        raise PermissionError(13, "Permission denied", str(path))
+
+    monkeypatch.setattr("lihr_utils.backends.whereabouts.FileLock", read_only)
+    with store.lock(load_profile("smoke").config("add", "sam", 0)):
+        assert status()[0][0] == [2, 1, 0, 1, 0]
+
     monkeypatch.undo()
     assert cli.main([*train, "--backend", "{name: local, stack: 2}"]) == 0
     counts, text = status()

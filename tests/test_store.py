@@ -116,6 +116,50 @@ def test_a_record_from_a_later_release_is_left_alone(tmp_path):
         train(tiny(), tmp_path)
 
 
+def test_a_run_that_this_copy_cannot_read_or_rebuild_is_named_and_the_rest_open(tmp_path):
+    sound, newer, unreadable, foreign = sweep([tiny(seed=seed) for seed in range(4)], tmp_path)
+    (newer._folder / "record.json").write_text(json.dumps({"format_version": 99}))
+    (unreadable._folder / "history.csv").unlink()
+    (unreadable._folder / "history.csv").mkdir()  # not even root can read this
+    fields = foreign.record | {"config": foreign.settings | {"method": "asam"}}
+    formats.write_record(foreign._folder, fields, foreign._curve)
+    with pytest.warns(UserWarning, match="left out|without its config") as caught:
+        runs = {run.id: run for run in lihr.load_runs(tmp_path)}
+    said = [str(warning.message) for warning in caught]
+    for run, cause in ((newer, "Upgrade"), (unreadable, "cannot be read"), (foreign, "'asam'")):
+        assert any(run.config.trajectory_id in text and cause in text for text in said)
+    assert runs.keys() == {sound.id, foreign.id}
+    assert_identical(runs[foreign.id], foreign)
+    assert set(lihr.to_frame(runs.values())["arm"]) == {"Weight decay", "asam"}
+
+
+def test_retrained_weights_stay_out_of_a_folder_that_git_tracks(tmp_path, steps_trained):
+    (tmp_path / "run_all.sh").touch()
+    (tmp_path / "notebooks").mkdir()
+    train(tiny(), tracked := tmp_path / "results" / "small" / "runs")
+    before = contents(tracked)
+    with pytest.warns(UserWarning, match="retraining"):
+        first = lihr.load_runs(tracked)[0].model(step=3)
+    assert_same_weights(lihr.load_runs(tracked)[0].model(step=3), first)
+    assert (contents(tracked), len(steps_trained)) == (before, 23)
+    assert len(contents(tracked.parent / "local")) == 1
+
+
+def test_retraining_shows_its_progress_and_a_departure_gives_both_accuracies(monkeypatch, capsys):
+    run = train(tiny())
+    true = run._curve[2]["test_acc"]
+    run._curve[2] |= {"test_loss": 9.0, "test_acc": 0.706}  # as other hardware might have it
+    monkeypatch.setattr("lihr_utils.runs.run.seconds_per_step", lambda *_: 60.0)
+    monkeypatch.setattr("lihr_utils.runs.retraining.REPORT_EVERY_SECONDS", 0)
+    monkeypatch.setattr("lihr_utils.runs.screen.LOG_EVERY_SECONDS", 0)
+    both = f"At step 10 its held-out accuracy is {true:.1%}, and the record's 70.6%"
+    with pytest.warns(UserWarning, match="about 12 min"), pytest.warns(UserWarning, match=both):
+        run.model(12)
+    assert "at step 6 of 12" in capsys.readouterr().err
+    with pytest.warns(UserWarning, match=both):
+        run.model(12)
+
+
 def test_a_store_of_format_1_opens_whole(tmp_path):
     store = shutil.copytree(FORMAT_1, tmp_path / "store")
     (run,) = lihr.load_runs(store)

@@ -180,7 +180,7 @@ def test_checkpoints_are_loaded_and_missing_ones_retrained_once():
     run = train(tiny(method="lihr_rand", checkpoint_every=10))
     with warnings.catch_warnings(action="error"):
         assert_same_weights(run.model(10), train(tiny(method="lihr_rand", max_steps=10)).model())
-    with pytest.warns(UserWarning, match="no checkpoint at step 7: retraining"):
+    with pytest.warns(UserWarning, match="no checkpoint at step 7: retraining takes about"):
         retrained = run.model(7)
     assert_same_weights(retrained, train(tiny(method="lihr_rand", max_steps=7)).model())
     with warnings.catch_warnings(action="error"):

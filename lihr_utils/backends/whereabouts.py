@@ -1,5 +1,6 @@
 """Where a run or measurement stands, by its store's records, locks and notes, and Slurm's queue."""
 
+import sys
 from functools import cached_property
 from pathlib import Path
 
@@ -57,3 +58,19 @@ def _is_held(lock_file: Path) -> bool:
             return False
     except Timeout:
         return True
+    except OSError:
+        return _is_held_elsewhere(lock_file)
+
+
+def _is_held_elsewhere(lock_file: Path) -> bool:
+    """Ask without the right to write, which filelock needs."""
+    if sys.platform == "win32":
+        return False
+    import fcntl
+
+    try:
+        with lock_file.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False

@@ -135,14 +135,14 @@ def merge_stores(options: Namespace) -> None:
     else:
         store = open_store(options.into)
     counts: Counter[str] = Counter()
-    with merging.run_folders([Path(name).expanduser() for name in options.sources]) as folders:
+    with merging.folders_in([Path(name).expanduser() for name in options.sources]) as folders:
         for folder, outcome in merging.merge(folders, store):
             counts[kind := outcome.partition(":")[0]] += 1
-            if kind in (merging.DAMAGED, merging.BUSY):
+            if kind in merging.LEFT_OUT:
                 print(f"Left out {folder}, which is {outcome}.", file=sys.stderr)
     tally = ", ".join(f"{count} {kind}" for kind, count in counts.items())
     print(f"Runs merged into {store.root}: {tally or 'none'}.")
-    if left := counts[merging.DAMAGED] + counts[merging.BUSY]:
+    if left := sum(counts[kind] for kind in merging.LEFT_OUT):
         raise IncompleteError(f"{left} run(s) were left out. It is safe to merge again.")
 
 

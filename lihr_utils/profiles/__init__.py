@@ -1,12 +1,13 @@
 """Profiles: YAML files of sizes, seeds and budgets, from which the notebooks make their configs."""
 
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
-from lihr_utils.checks import known_name, unknown_name
+from lihr_utils.checks import brief, known_name, unknown_name
 from lihr_utils.methods import METHODS
 from lihr_utils.models.catalogue import is_pretrained, read_model
 from lihr_utils.profiles.curvature import CurvatureSizes
@@ -22,8 +23,6 @@ from lihr_utils.tasks.text import TEXT_OPERATIONS
 
 FOLDER = Path(__file__).parent
 BUILT_IN = ["smoke", "quick", "small", "paper"]
-COMMITTED = ["small", "paper"]
-"""The profiles whose records and tables are kept in git."""
 
 _SET_BY_NOTEBOOKS = ("task", "method", "partners", "group", "seed", "validation_fraction")
 RUN_SETTINGS = [name for name in RunConfig.model_fields if name not in _SET_BY_NOTEBOOKS]
@@ -178,7 +177,22 @@ SETTINGS = [*GRID_SETTINGS, *RUN_SETTINGS, *(n for s in _SIZES.values() for n in
 def load_profile(source: str | Path, overrides: Mapping[str, Any] | None = None) -> Profile:
     """Load a built-in profile by name, or a YAML file, which is named after its stem."""
     name, values = _read(str(source))
-    overrides = dict(overrides or {})
+    with _blaming(str(source), bool(overrides)):
+        return _profile(name, values, dict(overrides or {}))
+
+
+@contextmanager
+def _blaming(source: str, changed: bool = False) -> Iterator[None]:
+    """Name a user's file in an error about its settings."""
+    try:
+        yield
+    except ValueError as error:
+        if source.strip().lower() in BUILT_IN:
+            raise
+        raise ValueError(f"{source}{', with your changes' * changed}: {error}") from None
+
+
+def _profile(name: str, values: dict[str, Any], overrides: dict[str, Any]) -> Profile:
     for key in [*values, *overrides]:
         if key not in SETTINGS:
             raise unknown_name("setting", key, SETTINGS)
@@ -220,7 +234,7 @@ def _without(settings: dict[str, Any], names: Container[str]) -> dict[str, Any]:
 def _per_task(values: dict[str, Any]) -> dict[str, dict[str, Any]]:
     given = values.get("per_task", {})
     if not isinstance(given, dict) or not all(isinstance(each, dict) for each in given.values()):
-        raise ValueError(f"per_task={given!r}: must be a mapping of tasks to settings.")
+        raise ValueError(f"per_task={brief(given)}: must be a mapping of tasks to settings.")
     for name in {name for each in given.values() for name in each} - {*RUN_SETTINGS, _SAMS_BUDGET}:
         raise unknown_name("setting in per_task", name, RUN_SETTINGS)
     known = [*TASKS, *_TASK_GROUPS, *_OTHER_RUNS]
@@ -251,7 +265,8 @@ def _read(source: str) -> tuple[str, dict[str, Any]]:
     else:
         raise unknown_name("profile", source, BUILT_IN)
     if (base := values.pop("base", default_base)) is not None:
-        values = _laid_over(_read(known_name("base", base, BUILT_IN))[1], values)
+        with _blaming(source):
+            values = _laid_over(_read(known_name("base", base, BUILT_IN))[1], values)
     return name, values
 
 

@@ -26,6 +26,10 @@ class DamagedError(Exception):
     """A stored file is not what was written."""
 
 
+class UnreadableError(ValueError):
+    """A stored file may be sound, but this user or this release cannot read it."""
+
+
 @dataclass(frozen=True)
 class Record:
     """A finished run, as read from its folder."""
@@ -68,8 +72,10 @@ def read_record(folder: Path) -> Record:
             history = (folder / HISTORY).read_text(encoding="utf-8")
             if fields.pop("checksum") != _checksum(fields, history.encode()):
                 raise DamagedError("its record and curve do not match their checksum")
-    except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
+    except (FileNotFoundError, ValueError, KeyError, TypeError, RecursionError) as error:
         raise DamagedError(f"{type(error).__name__}: {error}") from error
+    except OSError as error:
+        raise UnreadableError(f"{error.filename} cannot be read: {error.strerror}.") from error
     if newer:
         raise _too_new(folder / RECORD, fields)
     curve: list[Row] = [
@@ -104,8 +110,8 @@ def is_sound_measurement(path: Path) -> bool:
         return False
 
 
-def _too_new(path: Path, fields: dict[str, Any]) -> ValueError:
-    return ValueError(
+def _too_new(path: Path, fields: dict[str, Any]) -> UnreadableError:
+    return UnreadableError(
         f"{path} has format version {fields['format_version']}, and this release reads up to "
         f"{FORMAT_VERSION}. Upgrade lihr-utils."
     )

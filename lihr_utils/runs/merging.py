@@ -1,5 +1,6 @@
 """Bringing finished runs from another store into this one. No file is ever overwritten."""
 
+import os
 import shutil
 import tempfile
 import uuid
@@ -18,6 +19,7 @@ from lihr_utils.runs.formats import (
     STATE,
     DamagedError,
     Record,
+    UnreadableError,
     checkpoint_name,
     is_sound_measurement,
 )
@@ -26,16 +28,18 @@ from lihr_utils.runs.store import (
     Store,
     budget_of,
     replicate_name,
+    run_folders,
     set_aside,
     sound_record,
 )
 
 NEW, REPLICATE, KNOWN = "new", "replicates", "there already"
-UNFINISHED, DAMAGED, BUSY = "unfinished", "damaged", "being trained here"
+UNFINISHED = "unfinished"
+LEFT_OUT = DAMAGED, UNREADABLE, BUSY = "damaged", "unreadable", "being trained here"
 
 
 @contextmanager
-def run_folders(sources: list[Path]) -> Iterator[list[Path]]:
+def folders_in(sources: list[Path]) -> Iterator[list[Path]]:
     """Find the runs of stores, of profiles' folders of results, and of archives of either."""
     with tempfile.TemporaryDirectory() as scratch:
         yield [f for i, s in enumerate(sources) for f in _runs_in(s, Path(scratch, str(i), s.name))]
@@ -52,7 +56,7 @@ def _runs_in(source: Path, scratch: Path) -> list[Path]:
         except (zipfile.BadZipFile, zlib.error) as error:
             raise ValueError(f"source={str(source)!r}: it is no whole .zip ({error}).") from None
     stores = top, top / "local" / "runs", top / "runs"
-    found = [f for store in stores for f in sorted(store.glob("*/*/")) if budget_of(f)]
+    found = [folder for store in stores for folder in run_folders(store)]
     if not found:
         raise ValueError(
             f"source={str(source)!r}: it holds no run. Name a store, or results/<profile>."
@@ -61,31 +65,34 @@ def _runs_in(source: Path, scratch: Path) -> list[Path]:
 
 
 def merge(folders: list[Path], store: Store) -> Iterator[tuple[Path, str]]:
-    """Yield what became of each folder. A record in a newer format stops it before any copying."""
-    records: list[Record] = []
-    measured: list[Path] = []
-    for folder in folders:
-        if not (folder / RECORD).exists():
+    """Yield what became of each run. Trouble with one does not keep the others out."""
+    # Measurements without a record go last: a folder that is there before its run is set aside.
+    for folder in sorted(folders, key=lambda folder: not os.access(folder / RECORD, os.F_OK)):
+        try:
+            if (folder / RECORD).exists():
+                yield folder, _merge_locked(sound_record(folder), store)
+                continue
             # A store keeps here what it measures of a run in the layer under it.
-            measured += [folder] * (folder / "measurements").is_dir()
+            target = store.root / folder.parent.name / folder.name
+            _copy_missing(_measurements(folder), folder, target)
             if (folder / STATE).exists():
                 yield folder, UNFINISHED
-            continue
-        try:
-            records.append(sound_record(folder))
         except DamagedError as error:
             yield folder, f"{DAMAGED}: {error}"
-    for record in records:
-        trajectory = store.root / record.folder.parent.name
-        trajectory.mkdir(parents=True, exist_ok=True)
-        try:
-            with FileLock(trajectory / LOCK, timeout=0):
-                outcome = _merge_one(record, store, trajectory)
-        except Timeout:
-            outcome = BUSY
-        yield record.folder, outcome
-    for folder in measured:
-        _copy_missing(_measurements(folder), folder, store.root / folder.parent.name / folder.name)
+        except (UnreadableError, OSError) as error:
+            if isinstance(error, OSError) and not str(error.filename).startswith(str(folder)):
+                raise  # it is our own disk that refuses
+            yield folder, f"{UNREADABLE}: {str(error).rstrip('.')}"
+
+
+def _merge_locked(record: Record, store: Store) -> str:
+    trajectory = store.root / record.folder.parent.name
+    trajectory.mkdir(parents=True, exist_ok=True)
+    try:
+        with FileLock(trajectory / LOCK, timeout=0):
+            return _merge_one(record, store, trajectory)
+    except Timeout:
+        return BUSY
 
 
 def _merge_one(record: Record, store: Store, trajectory: Path) -> str:

@@ -4,11 +4,14 @@ import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from lihr_utils.runs.config import RunConfig
 from lihr_utils.runs.curve import Row
-from lihr_utils.runs.run import Run
 from lihr_utils.runs.screen import Screen
+
+if TYPE_CHECKING:
+    from lihr_utils.runs.run import Run
 
 OnEval = Callable[[RunConfig, Row], object]
 
@@ -78,7 +81,7 @@ class Progress:
         if self.on_eval and is_new:
             self.on_eval(job.config, dict(row))
 
-    def finish(self, config: RunConfig, run: Run) -> None:
+    def finish(self, config: RunConfig, run: "Run") -> None:
         job = self.jobs[config.run_id]
         job.finished = True
         if run.record:

@@ -1,25 +1,24 @@
 """A run as users see it: its outcome, its history and its weights."""
 
 import copy
-import math
 import warnings
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import Tensor
 
 from lihr_utils.checks import whole_number
-from lihr_utils.models.answers import Model, load_stored_weights, stored_weights
+from lihr_utils.models.answers import Model, load_stored_weights
 from lihr_utils.models.pretrained import is_folder
 from lihr_utils.runs import curve
 from lihr_utils.runs.building import build_model
 from lihr_utils.runs.config import NUMERICS_VERSION, RunConfig
 from lihr_utils.runs.formats import Record, checkpoint_name, write_tensors
-from lihr_utils.runs.machine import resolve_device, training_numerics
+from lihr_utils.runs.preflight import seconds_per_step
+from lihr_utils.runs.progress import duration
+from lihr_utils.runs.retraining import departure, retrain, training_device
 from lihr_utils.runs.store import Store, StoreLike, open_store, sound_tensors
-from lihr_utils.runs.trainer import Trainer
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -30,7 +29,7 @@ class Run:
 
     `status` is "grokked", "censored" (the budget ran out first), "diverged", "failed" (see
     `error`) or "not run". `config` is None for a loaded run of a task that was defined in code,
-    or of a model from a folder.
+    of a model from a folder, or with settings that this copy does not know.
     """
 
     def __init__(
@@ -117,34 +116,33 @@ class Run:
             raise ValueError(f"Run {self.id} has no model: {self.summary()}.")
         last = int(self._curve[-1]["step"])
         step = last if step is None else whole_number("step", step, 0, last)
-        if not (self._folder / checkpoint_name(step)).exists():
-            self._check_retrainable(step)
+        if not self._weights_file(step).exists():
+            config = self._check_retrainable(step)
+            seconds = step * seconds_per_step(config, training_device(self.record))
             missing = f"Run {self.id} has no checkpoint at step {step:,}"
-            warnings.warn(f"{missing}: retraining to get there.", stacklevel=2)
-        model, replicate = self._checkpoint(step)
-        if replicate:
-            machine = self.record["machine"]
-            warnings.warn(
-                f"The retrained curve departs from the record, which was made on "
-                f"{machine['hardware']} with torch {machine['torch']}. These weights are a "
-                "replicate of the recorded ones.",
-                stacklevel=2,
-            )
+            warnings.warn(f"{missing}: retraining takes about {duration(seconds)}.", stacklevel=2)
+        model, notes = self._checkpoint(step, progress=True)
+        if notes.get("replicate"):
+            warnings.warn(departure(self.record, notes), stacklevel=2)
         return model
 
     @property
     def _folder(self) -> Path:
         return self._store.root / self._place
 
-    def _checkpoint(self, step: int) -> tuple[Model, bool]:
-        """Return the model at `step`, and whether it is a retrained one that left the record."""
-        weights, notes = sound_tensors(self._folder / checkpoint_name(step)) or self._retrain(step)
+    def _weights_file(self, step: int) -> Path:
+        own = self._folder / checkpoint_name(step)
+        return own if own.exists() else self._store.retrained / self._place / own.name
+
+    def _checkpoint(self, step: int, progress: bool = False) -> tuple[Model, dict[str, Any]]:
+        """Return the model at `step` and its notes, which say if it is a replicate."""
+        weights, notes = sound_tensors(self._weights_file(step)) or self._retrain(step, progress)
         described = copy.deepcopy(self.record["architecture"])
         if "revision" in self.settings:  # a folder may have moved since the record was made
             described["LanguageModel"]["source"][0] = self.settings["model"]
         model = build_model(described, seed=0)
         load_stored_weights(model, weights)
-        return model.eval(), notes.get("replicate", False)
+        return model.eval(), notes
 
     def _check_retrainable(self, step: int) -> RunConfig:
         missing = f"Run {self.id} has no checkpoint at step {step:,}"
@@ -156,46 +154,35 @@ class Run:
             )
         return self.config
 
-    def _retrain(self, step: int) -> tuple[dict[str, Tensor], dict[str, Any]]:
-        """Train up to `step`. Store its checkpoint, and the config's earlier ones."""
-        config, machine = self._check_retrainable(step), self.record["machine"]
-        device = resolve_device(machine["device"] if torch.cuda.is_available() else "cpu")
-        recorded = {row["step"]: row["test_loss"] for row in self._curve}
+    def _retrain(self, step: int, progress: bool) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        def keep(weights: dict[str, Tensor], notes: dict[str, Any]) -> None:
+            try:
+                if not (path := self._weights_file(notes["step"])).exists():
+                    write_tensors(path, weights, notes)
+            except OSError as error:
+                self._store.warn_once(f"Retrained weights are not stored: {error.strerror}.")
 
-        def notes() -> dict[str, Any]:
-            losses = (
-                (row["test_loss"], recorded.get(row["step"], math.nan)) for row in trainer.curve
-            )
-            faithful = all(math.isclose(a, b, rel_tol=1e-6) for a, b in losses if math.isfinite(b))
-            return {"step": trainer.step, "replicate": not faithful}
-
-        def keep() -> None:
-            path, every = self._folder / checkpoint_name(trainer.step), config.checkpoint_every
-            if (
-                trainer.step == step or (every and trainer.step % every == 0)
-            ) and not path.exists():
-                try:
-                    write_tensors(path, stored_weights(trainer.model), notes())
-                except OSError as error:
-                    self._store.warn_once(f"Retrained weights are not stored: {error.strerror}.")
-
-        with training_numerics(machine["threads"], device):
-            trainer = Trainer(config, device)
-            trainer.run(keep, until=step)
-        return stored_weights(trainer.model), notes()
+        config = self._check_retrainable(step)
+        return retrain(config, self.record, self._curve, step, keep, progress)
 
 
 def load_runs(store: StoreLike) -> list[Run]:
-    """Open every finished run in a store, superseded ones included."""
+    """Open every finished run in a store, superseded ones too. A warning names any left out."""
     opened = open_store(store)
     if not any(layer.is_dir() for layer in opened.layers):
         raise ValueError(f"store={str(store)!r}: there is no such folder.")
-    return [Run(_config_of(record), opened, record) for record in opened.records()]
+    return [Run(_config_of(record, opened), opened, record) for record in opened.records()]
 
 
-def _config_of(record: Record) -> RunConfig | None:
+def _config_of(record: Record, store: Store) -> RunConfig | None:
     settings = record.fields["config"]
     if "revision" in settings and is_folder(settings["model"]):
         return None  # the folder may be gone, or hold another model by now
     # A task from a cell, or a setting from a later release, cannot be rebuilt from a record.
-    return RunConfig(**settings) if settings.keys() <= RunConfig.model_fields.keys() else None
+    if not settings.keys() <= RunConfig.model_fields.keys():
+        return None
+    try:
+        return RunConfig(**settings)
+    except ValueError as error:
+        store.warn_once(f"Run {record.fields['id']} opens without its config: {error}")
+        return None

@@ -19,8 +19,18 @@ from torch import Tensor
 
 from lihr_utils.runs.config import RunConfig
 from lihr_utils.runs.curve import own_stop
-from lihr_utils.runs.formats import RECORD, DamagedError, Record, read_record, read_tensors
+from lihr_utils.runs.formats import (
+    RECORD,
+    DamagedError,
+    Record,
+    UnreadableError,
+    read_record,
+    read_tensors,
+)
+from lihr_utils.runs.machine import is_checkout
 
+COMMITTED = ["small", "paper"]
+"""The profiles whose records and tables are kept in git."""
 LOCK = ".lock"
 _RUN_FOLDER = re.compile(r"([0-9]+)(\.replicate-[0-9a-f]+)?")
 
@@ -40,6 +50,13 @@ class Store:
     @property
     def layers(self) -> list[Path]:
         return [self.root] if self.committed is None else [self.root, self.committed]
+
+    @property
+    def retrained(self) -> Path:
+        """Where retrained weights go: beside their records, unless git tracks those."""
+        root = self.root.resolve()
+        in_git = root.name == "runs" and is_tracked(root.parent)
+        return root.parent / "local" / "retrained" if in_git else self.root
 
     def folder(self, config: RunConfig) -> Path:
         return self.root / config.trajectory_id / str(config.max_steps)
@@ -72,12 +89,15 @@ class Store:
     def records(self) -> Iterator[Record]:
         """Yield every sound record; one in `root` hides its twin in `committed`."""
         seen = set()
-        for layer in self.layers:
-            for path in sorted(layer.glob(f"*/*/{RECORD}")):
-                record = self._read_or_warn(path.parent) if path.parent.name.isdecimal() else None
-                if record is not None and record.fields["id"] not in seen:
-                    seen.add(record.fields["id"])
-                    yield record
+        for folder in (folder for layer in self.layers for folder in run_folders(layer)):
+            try:
+                record = self._read_or_warn(folder) if folder.name.isdecimal() else None
+            except (UnreadableError, OSError) as error:
+                self.warn_once(f"The run in {folder} is left out. {error}")
+                continue
+            if record is not None and record.fields["id"] not in seen:
+                seen.add(record.fields["id"])
+                yield record
 
     def versions(self, trajectory: str, budget: str) -> list[Record]:
         """List every sound record of one id, in all layers, with its replicates."""
@@ -120,6 +140,20 @@ def open_store(store: StoreLike) -> Store:
     if root.exists() and not root.is_dir():
         raise ValueError(f"store={str(store)!r}: must be a folder, and this is a file.")
     return Store(root)
+
+
+def is_tracked(home: Path) -> bool:
+    """Say whether this is `results/<profile>` of any checkout, and git keeps its runs."""
+    results = home.parent
+    return home.name in COMMITTED and results.name == "results" and is_checkout(results.parent)
+
+
+def run_folders(root: Path) -> Iterator[Path]:
+    """Yield the folders of a store's runs and of their replicates."""
+    for trajectory in sorted(root.glob("*-*/")):
+        if not os.access(trajectory, os.R_OK | os.X_OK):  # glob would pass over it in silence
+            warnings.warn(f"{trajectory} cannot be read, so it is left out.", stacklevel=2)
+        yield from filter(budget_of, sorted(trajectory.glob("*/")))
 
 
 def budgets(trajectory: Path) -> list[Path]:

@@ -89,7 +89,7 @@ class MeasuringJob:
         assert run.config is not None
         # If the weights must be retrained, one worker does it and the others wait.
         with self.store.lock(run.config):
-            model, replicate = run._checkpoint(wanted.step)
+            model, notes = run._checkpoint(wanted.step)
         start = time.perf_counter()
         subject = Subject(model.to(device), run.config, device)
         values = wanted.measure(subject, **wanted.settings)
@@ -100,7 +100,7 @@ class MeasuringJob:
             "measures_version": MEASURES_VERSION,
             "settings": wanted.settings,
             "values": values,
-            "replicate": replicate,
+            "replicate": notes.get("replicate", False),
             "seconds": round(time.perf_counter() - start, 3),
             "machine": describe_machine(device),
         }

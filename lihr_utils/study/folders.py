@@ -3,9 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from lihr_utils.profiles import COMMITTED
-from lihr_utils.runs.machine import checkout, is_checkout
-from lihr_utils.runs.store import Store
+from lihr_utils.runs.machine import checkout
+from lihr_utils.runs.store import COMMITTED, Store, is_tracked
 
 NOTEBOOK_NUMBER = "LIHR_NOTEBOOK"
 """The `lihr` command sets this variable, and the lists of a notebook's runs are named after it."""
@@ -20,10 +19,7 @@ class Folders:
 
     @property
     def _untracked(self) -> Path:
-        # The results of another checkout are tracked too, though not by ours.
-        results = self.home.parent
-        in_a_checkout = results.name == "results" and is_checkout(results.parent)
-        in_git = self.home == self.tracked or (in_a_checkout and self.home.name in COMMITTED)
+        in_git = self.home == self.tracked or is_tracked(self.home)
         return self.home / "local" if in_git else self.home
 
     @property

@@ -15,7 +15,7 @@ from lihr_utils.backends import BackendLike, open_backend
 from lihr_utils.checks import known_name
 from lihr_utils.files import write_atomically
 from lihr_utils.models.catalogue import is_pretrained
-from lihr_utils.profiles import COMMITTED, load_profile
+from lihr_utils.profiles import load_profile
 from lihr_utils.report.old_study import OldMethods  # OLD
 from lihr_utils.runs.building import architecture
 from lihr_utils.runs.config import RunConfig
@@ -23,7 +23,7 @@ from lihr_utils.runs.measures import Measure
 from lihr_utils.runs.progress import OnEval, duration
 from lihr_utils.runs.run import Run
 from lihr_utils.runs.screen import Screen, in_notebook, open_screen, relay_warnings
-from lihr_utils.runs.store import open_store
+from lihr_utils.runs.store import COMMITTED, open_store
 from lihr_utils.runs.stored_values import Measurement
 from lihr_utils.runs.sweep import Plan
 from lihr_utils.study import markup, style
