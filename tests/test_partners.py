@@ -10,7 +10,7 @@ from lihr_utils.models import answers
 from lihr_utils.models.transformer import Transformer
 from lihr_utils.runs import trainer
 from lihr_utils.tasks.modular import OPERATIONS, orbit
-from lihr_utils.tasks.partners import train_partners
+from lihr_utils.tasks.partners import same_label_partners, train_partners
 
 
 def as_set(rows):
@@ -29,6 +29,27 @@ def test_train_partners_are_uniform_over_the_orbit_less_the_held_out_inputs(name
         assert set(counts) == allowed
         expected = draws / len(allowed)
         assert all(abs(count - expected) < 4.5 * expected**0.5 for count in counts.values())
+
+
+def test_same_label_partners_are_uniform_over_the_training_inputs_of_a_label():
+    task, draws = task_with(None), 3000
+    for x, y in zip(task.test_inputs[:4], task.test_labels, strict=False):
+        drawn = same_label_partners(task, x.repeat(draws, 1), torch.Generator().manual_seed(0))
+        counts = Counter(map(tuple, drawn.tolist()))
+        assert set(counts) == as_set(task.train_inputs[task.train_labels == y])
+        expected = draws / len(counts)
+        assert all(abs(count - expected) < 4.5 * expected**0.5 for count in counts.values())
+    assert train(tiny(task=task, method="lihr_max", partners="same_label")).status == "censored"
+    unseen = task_with(None, test_labels=task.test_labels + 7)
+    assert torch.equal(same_label_partners(unseen, task.test_inputs, None), task.test_inputs)
+
+
+@pytest.mark.parametrize("name", ["add", "sub", "mul", "div"])
+def test_on_the_basic_operations_an_orbit_is_a_label_class_unless_the_label_is_zero(name):
+    task = lihr.modular_task(name, 13)
+    for x, y in zip(task.train_inputs, task.train_labels, strict=True):
+        reached = set(orbit(name, 13, int(x[0]), int(x[2]))) & as_set(task.train_inputs[:, [0, 2]])
+        assert reached == as_set(task.train_inputs[task.train_labels == y][:, [0, 2]]) or y == 0
 
 
 def test_x_is_its_own_partner_where_every_draw_is_held_out():
@@ -63,7 +84,7 @@ def rows_seen_in_training(config, monkeypatch):
     "changes",
     [{"method": method} for method in METHODS]
     + [{"method": "lihr_max", "task": task, "train_fraction": 0.5} for task in OPERATIONS]
-    + [{"method": "lihr_rand", "partners": "random"}],
+    + [{"method": "lihr_rand", "partners": rule} for rule in ("random", "same_label")],
     ids=str,
 )
 def test_no_held_out_input_reaches_the_model_in_training(changes, monkeypatch):

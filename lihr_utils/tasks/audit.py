@@ -8,9 +8,7 @@ from torch import Tensor
 from lihr_utils.checks import known_name, whole_number
 from lihr_utils.randomness import keyed_generator
 from lihr_utils.tasks.partners import PARTNER_RULES
-from lihr_utils.tasks.task import RowIndex, Task
-
-UNKNOWN = -1
+from lihr_utils.tasks.task import UNKNOWN, Task
 
 
 @dataclass(frozen=True)
@@ -118,6 +116,4 @@ def _true_labels(task: Task, inputs: Tensor) -> Tensor:
                 "it must return one label for each."
             )
         return labels
-    positions = RowIndex(torch.cat([task.train_inputs, task.test_inputs])).find(inputs)
-    labels = torch.cat([task.train_labels, task.test_labels])
-    return torch.where(positions >= 0, labels[positions], UNKNOWN)
+    return task._known_labels(inputs)

@@ -1,4 +1,4 @@
-"""The three rules for choosing gx, the input that x is mixed with."""
+"""The rules for choosing gx, the input that x is mixed with."""
 
 from collections.abc import Callable
 
@@ -42,11 +42,25 @@ def random_partners(task: Task, inputs: Tensor, generator: torch.Generator) -> T
     return task.train_inputs[chosen]
 
 
-def different_label_partners(task: Task, labels: Tensor, generator: torch.Generator) -> Tensor:
-    """Draw, for each label, a training input that has another: the control of Figure 3."""
+def same_label_partners(task: Task, inputs: Tensor, generator: torch.Generator) -> Tensor:
+    """Draw uniformly from the training inputs with the label of x. That needs no group."""
+    order, first, alike = _label_classes(task, task._known_labels(inputs))
+    rank = torch.randint(2**62, alike.shape, generator=generator) % alike.clamp(min=1)
+    partners, found = inputs.clone(), alike > 0  # a held-out input may have a label of its own
+    partners[found] = task.train_inputs[order[(first + rank)[found]]]
+    return partners
+
+
+def _label_classes(task: Task, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Order the training inputs by label; say where each of `labels` starts, and its count."""
     sorted_labels, order = task.train_labels.sort(stable=True)
     first = torch.searchsorted(sorted_labels, labels)
-    alike = torch.searchsorted(sorted_labels, labels, right=True) - first
+    return order, first, torch.searchsorted(sorted_labels, labels, right=True) - first
+
+
+def different_label_partners(task: Task, labels: Tensor, generator: torch.Generator) -> Tensor:
+    """Draw, for each label, a training input that has another: the control of Figure 3."""
+    order, first, alike = _label_classes(task, labels)
     if (alike == len(order)).any():
         raise ValueError(f"All training inputs of {task.name!r} have the same label.")
     rank = torch.randint(2**62, labels.shape, generator=generator) % (len(order) - alike)
@@ -57,4 +71,5 @@ PARTNER_RULES: dict[str, Callable[[Task, Tensor, torch.Generator], Tensor]] = {
     "train": train_partners,
     "orbit": orbit_partners,
     "random": random_partners,
+    "same_label": same_label_partners,
 }

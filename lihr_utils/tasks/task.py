@@ -15,6 +15,7 @@ from lihr_utils.randomness import keyed_generator
 
 MAX_LENGTH = 256
 MAX_VOCABULARY = 100_000
+UNKNOWN = -1
 
 Transform = Callable[[Tensor, torch.Generator], Tensor]
 Split = tuple[Tensor, Tensor]
@@ -166,12 +167,22 @@ class Task:
     def is_held_out(self, inputs: Tensor) -> Tensor:
         return self.held_out_position(inputs) >= 0
 
+    @cached_property
+    def _examples(self) -> RowIndex:
+        return RowIndex(torch.cat([self.train_inputs, self.test_inputs]))
+
+    def _known_labels(self, inputs: Tensor) -> Tensor:
+        """Look each row's label up among the examples; -1 where it is none of them."""
+        positions = self._examples.find(inputs)
+        labels = torch.cat([self.train_labels, self.test_labels])
+        return torch.where(positions >= 0, labels[positions], UNKNOWN)
+
     def transformed(self, inputs: Tensor, generator: torch.Generator) -> Tensor:
         """Apply `transform` to a copy of the rows, and refuse what a model could not read."""
         if self.transform is None:
             raise ValueError(
-                f"Task {self.name!r} has no transform. Give it one, or use partners='random' or a "
-                "method without partners."
+                f"Task {self.name!r} has no transform. Give it one, or use partners='same_label' "
+                "or a method without partners."
             )
         result: Any = self.transform(inputs.clone(), generator)
         if not isinstance(result, Tensor) or result.is_floating_point():
