@@ -12,7 +12,7 @@ from lihr_utils.runs.progress import Progress
 from lihr_utils.runs.screen import StreamScreen
 from lihr_utils.runs.sweep import Plan
 
-ROW = {"train_acc": 1.0, "test_acc": 0.25}
+ROW = {"step": 0, "train_acc": 1.0, "test_acc": 0.25}
 
 
 def test_a_sweep_first_says_what_is_stored_what_remains_and_how_long(tmp_path, capsys):
