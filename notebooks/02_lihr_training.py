@@ -17,15 +17,19 @@
 # # 2. LIHR: label-invariant Hessian regularisation
 #
 # $3 + 5$ and $4 + 4$ have the same answer, and we know so without doing either sum. LIHR uses such
-# knowledge. It mixes each input with a label-preserving transform of itself, and takes the
+# knowledge. It mixes each input with a *partner* that has the same label, and takes the
 # gradient at noisy weights.
 #
-# **The questions:** does that shorten grokking? And if so, is it the invariance that helps, or
-# would any mixing, or the noise alone, do as well?
+# **The questions.** Does that shorten grokking? And if so, is it the shared label that helps, or
+# would any partner, or the noise alone, do as well?
 #
-# **What the paper says** (Zhang, Zhang, Liu and Ré, 2025, §3). On $a + b$ at $p = 97$, weight decay
-# takes 15,000 steps, LIHR-RAND 6,700 and LIHR-MAX 5,300. LIHR takes 57% fewer steps than mixup, an
-# $\alpha$ between 0 and 1 does best, and both the noise and the augmentation are essential.
+# **The answer.** It does shorten it. On $a + b$ at the paper's size, LIHR groks in 6,067 steps where weight decay
+# takes 10,300. But random partners do as well, at 5,967, so we find no gain from the shared label. At a reduced size,
+# LIHR helps on all four basic operations, and does harm on the two quadratics.
+#
+# **What the paper says** (Zhang, Zhang, Liu and Ré, 2025, §3). On $a + b$, weight decay
+# takes 15,000 steps, and its two variants of LIHR take 6,700 and 5,300. LIHR beats every baseline of
+# [notebook 1](01_grokking_baselines.ipynb), and both the noise and the partners are essential.
 
 # %% tags=["parameters"]
 profile = "small"  # smoke, quick, small, paper, or a YAML file
@@ -38,36 +42,65 @@ fresh_since = 0.0  # runs finished before this POSIX time are trained again
 backend = "local"  # or stack, gpus, slurm: see docs/scaling.md
 
 # %% tags=["plan"]
+from collections.abc import Callable
+from dataclasses import asdict
+
+import matplotlib.pyplot as plt
 import pandas as pd
 import torch
 from torch.nn import functional as F
 
 import lihr_utils as lihr
-from lihr_utils.report import plots, tables
-from lihr_utils.report.summaries import compare
-from lihr_utils.runs.stored_values import Measurement
-from lihr_utils.runs.subject import Subject
-from lihr_utils.runs.trainer import Trainer
-from lihr_utils.study import schematic as diagrams
-from lihr_utils.study.grid import Arm
-from lihr_utils.study.intervals import signed
-from lihr_utils.study.paper import tabled_tasks
-from lihr_utils.study.study import Study
-from lihr_utils.tasks.modular import OPERATIONS, is_prime
 
-study = Study(profile, overrides, train, device, workers, results, fresh_since, backend)
-first_task = study.profile.tasks[0]
-config = study.profile.config(first_task, "lihr_rand", study.profile.seeds[0])
-p, alpha, sigma = (config.settings[name] for name in ("p", "alpha", "sigma"))
-print(config.settings)
+study = lihr.Study(profile, overrides, train, device, workers, results, fresh_since, backend)
+full = study if study.profile.name == "paper" else study.published("paper")
+reduced = study.published("small") if study is full else study
+sizes = {"full": full, "reduced": reduced}
+print(study)
 
 # %% [markdown]
-# ## The groups and their orbits
+# ## The delay, without and with LIHR
 #
-# Each task has a group $\mathcal{G}$ of transformations that keep the label. The *orbit* of an
-# input $x$ is everything that the group can turn it into, $\{gx : g \in \mathcal{G}\}$.
+# As in notebook 1, **full size** is the paper's own setting, read from the committed runs. **Reduced size** is the
+# profile of the first cell. Steps at one size cannot be compared with those at the other.
+
+# %% tags=["plan"]
+race = full.runs(full.profile.tasks[0], ["weight_decay", "lihr_rand"])
+
+# %%
+figure, panels = plt.subplots(
+    1, 2, figsize=(10, 3.4), sharex=True, sharey=True, layout="constrained"
+)
+for ax, (arm, runs) in zip(panels, race.groupby("arm", sort=False), strict=True):
+    for curve in (run.history for run in runs.run):
+        ax.plot(curve.step, curve.train_acc, color="silver", lw=2.5, label="training half")
+        ax.plot(
+            curve.step, curve.test_acc, color=study.palette[arm], zorder=3, label="held-out half"
+        )
+    fit, grok = runs[["steps_to_fit", "steps_to_99"]].mean(skipna=False)
+    if pd.notna(grok - fit):
+        band = ax.axvspan(fit, grok, color="#FBEFD0", label=f"delay: {grok - fit:,.0f} steps")
+        ax.legend(handles=[*ax.lines[:2], band], loc="lower right", frameon=True)
+        ax.set_title(f"{arm} groks at step {grok:,.0f} on average")
+    ax.set(xlabel="steps", ylim=(0, 1.03))
+    ax.xaxis.set_major_formatter("{x:,.0f}")
+panels[0].set_ylabel(f"right answers to {race.task_title[0]} (mod {race.p[0]:.0f})")
+panels[0].yaxis.set_major_formatter("{x:.0%}")
+alt = "Under weight decay, held-out accuracy follows training accuracy after a long delay. Under LIHR the delay is short."
+study.figure("grokking_and_lihr", figure, race, alt=alt)
+
+# %% [markdown]
+# A line is one seed, and the band is the mean delay: from 99% on the training half to 99% on the held-out half.
+# LIHR shortens it from both ends. It memorises 2,500 steps later, and groks about 4,200 steps sooner.
 #
-# | Task | $g(a, b)$, modulo $p$ | Elements |
+# ## The method
+#
+# ### Partners come from a symmetry
+#
+# Each task has a *group* of transformations $g$ that keep the label. The *orbit* of an
+# input $x$ is everything that the group can turn it into, and a partner $gx$ is drawn from there.
+#
+# | Task | $g(a, b)$, modulo $p$ | Transformations |
 # | --- | --- | --- |
 # | $a + b$ | $(a + k,\ b - k)$ | $p$ |
 # | $a - b$ | $(a + k,\ b + k)$ | $p$ |
@@ -75,213 +108,454 @@ print(config.settings)
 # | $a / b$ | $(ka,\ kb)$ for $k \ne 0$ | $p - 1$ |
 # | $a^2 + ab + b^2$ | any two of $a$, $b$ and $-a-b$, in either order, or their negatives | 12 |
 # | $a^2 + ab + b^2 + a$ | all that $(b - 1,\ a + 1)$ and $(a,\ -a-b)$ generate | 6 |
-#
-# For the first four, an orbit is almost always a whole label class: to know the group is to know
-# the task. The quadratics' groups keep their size as $p$ grows, so they tell less and less.
 
 # %%
-study.figure("orbits", diagrams.orbits(study.profile.picture_p), "exact, with no run")
+titles = {"add": "a + b", "sub": "a − b", "mul": "a × b", "div": "a / b"}
+titles |= {"quad": "a² + ab + b²", "quad_asym": "a² + ab + b² + a"}
+p = study.profile.picture_p
+x = torch.tensor([[2, p, 5 % p, p + 1]])  # the tokens of "2 ∘ 5 ="
+
+figure, grid = plt.subplots(2, 3, figsize=(8, 5.6), sharex=True, sharey=True, layout="constrained")
+for ax, (name, title) in zip(grid.flat, titles.items(), strict=True):
+    task = lihr.modular_task(name, p)
+    lihr.check_invariance(task)  # raises an error if the group ever changes a label
+    inputs = torch.cat([task.train_inputs, task.test_inputs])
+    alike = inputs[task.label(inputs) == task.label(x)]
+    orbit = task.transform(x.repeat(50 * p, 1), torch.Generator().manual_seed(0)).unique(dim=0)
+    ax.plot(alike[:, 0], alike[:, 2], "s", color="#CFE8F5", ms=11, label="has the label of x")
+    ax.plot(orbit[:, 0], orbit[:, 2], "o", color=study.palette["lihr_rand"], label="its orbit")
+    ax.plot(x[:, 0], x[:, 2], "ko", fillstyle="none", ms=12, label="x")
+    ax.set(title=f"{title}: {len(orbit)} of {len(alike)}", xlabel="a", ylabel="b")
+    ax.set(xticks=range(0, p, p // 4 or 1), yticks=range(0, p, p // 4 or 1))
+    ax.label_outer()
+figure.legend(handles=list(ax.lines), loc="outside upper center", ncols=3)
+alt = "For each task, one input, its orbit, and all the inputs that share its label."
+study.figure("orbits", figure, f"modulo {p}; no run", alt=alt)
 
 # %% [markdown]
-# A transformation that changed a label would teach the model wrong answers, so check it first.
-# `check_invariance` raises an error with a counterexample if it finds one. Division and
-# multiplication need a prime, so we fall back on the picture's if the profile's $p$ is none.
+# The titles count how many of the inputs with the label of $x$ its orbit reaches. On the four basic operations it reaches
+# them all: to know the group is to know the task. The quadratics' groups stay small as $p$ grows, so they tell less and less.
+#
+# ### Mix the inputs, and shake the weights
+#
+# Tokens cannot be mixed, so their *embeddings* are: the model's vectors for $x$ move a share $\alpha$ of the way to
+# those for $gx$. Meanwhile every weight $W$ gets Gaussian noise $U$ of deviation $\sigma$. With the model $f$, the label $y$ and the
+# loss $\ell$, **LIHR-RAND** descends
+#
+# $$\mathbb{E}_{U}\ \mathbb{E}_{g}\ \ell\big(f_{W + U}(x + \alpha (gx - x)),\ y\big).$$
+#
+# To second order, the noise adds $\frac{\sigma^2}{2} \operatorname{Tr} \nabla_W^2 \ell$ to the loss. That trace of the *Hessian*
+# says how sharply the loss curves, so the noise is the "Hessian regularisation" of the name. **LIHR-MAX** draws four partners
+# for each input, and keeps the one whose mix has the largest loss. Here is the paper's Figure 1a.
 
 # %%
-prime = p if is_prime(p) else study.profile.picture_p
-all_tasks = [lihr.modular_task(name, prime, seed=config.seed) for name in OPERATIONS]
-for task in all_tasks:
-    print(f"{task.name}: all {lihr.check_invariance(task):,} transformed inputs kept their label")
+alt = "An input is mixed with each of three partners, and the gradients are taken at noisy weights."
+study.figure("figure_1a", lihr.plot_schematic(p), "a schematic, not data", alt=alt)
 
 # %% [markdown]
-# ## The group can leak held-out inputs
-#
-# An orbit does not respect the split. Algorithm 1 draws $gx$ from the whole orbit, so $gx$ is often
-# a held-out input, and it arrives with its label. We therefore make the choice of partner explicit:
-#
-# - `train`: the orbit less the held-out inputs. It is the default, and leaks nothing.
-# - `orbit`: the whole orbit, as the algorithm is written. Its results are marked as leaking.
-# - `random`: any training input, with the label of $x$ kept. It is the control: mixing without
-#   invariance.
-
-# %%
-study.table(
-    "leakage",
-    tables.leakage_table(all_tasks, draws=20),
-    f"What the partners are, over 20 draws for each training input, at p = {prime} and the "
-    "paper's training fractions.",
-    f"seed {config.seed}",
-)
-
-# %% [markdown]
-# ## The method (Figure 1a)
-#
-# LIHR-RAND descends the loss at mixed inputs and noisy weights:
-#
-# $$\mathbb{E}_{U \sim \mathcal{N}(0, \sigma^2 I)}\ \mathbb{E}_{g \sim \mathcal{G}}\
-# \ell\big(f_{W + U}(x + \alpha (gx - x)),\ y\big).$$
-#
-# Tokens cannot be mixed, so their embeddings are. To second order, the noise adds
-# $\frac{\sigma^2}{2} \operatorname{Tr} \nabla_W^2 \ell$ to the loss. That is the *Hessian
-# regularisation* of the name, and it acts at the mixed inputs. LIHR-MAX draws several partners
-# for each input and keeps the one whose mix has the largest loss.
-
-# %%
-study.figure("figure_1a", diagrams.method(study.profile.picture_p, alpha), "a schematic, not data")
-
-# %% [markdown]
-# That is the whole method. The optimiser steps after the `with` block, on the clean weights.
+# In code, it is three lines. The optimiser steps after the `with` block, on the clean weights. The experiments
+# run a faster form, which a test holds to the same gradient.
 
 
 # %%
-def lihr_gradient(
-    model: torch.nn.Module,
-    x: torch.Tensor,
-    gx: torch.Tensor,
-    y: torch.Tensor,
-    generator: torch.Generator,
-) -> None:
-    with lihr.weight_noise(model.parameters(), sigma, generator):
-        mixed = model.embed(x) + alpha * (model.embed(gx) - model.embed(x))
+def lihr_gradient(model: torch.nn.Module, batch: tuple, generator: torch.Generator) -> None:
+    x, gx, y = batch
+    with lihr.weight_noise(model.parameters(), sigma=0.01, generator=generator):
+        mixed = model.embed(x) + 0.2 * (model.embed(gx) - model.embed(x))
         F.cross_entropy(model.from_embeddings(mixed), y).backward()
 
 
+config, generator = lihr.RunConfig(task="add"), torch.Generator().manual_seed(0)
+task, model = config.build_task(), config.build_model()
+x, y = task.train_inputs[:3], task.train_labels[:3]
+gx = task.transform(x, generator)
+lihr_gradient(model, (x, gx, y), generator)
+for one, other, held_out in zip(x, gx, task.is_held_out(gx), strict=True):
+    print(f"{one[0]} + {one[2]} is mixed with {other[0]} + {other[2]}", "(held out!)" * held_out)
+
 # %% [markdown]
-# The experiments below run a faster form of these lines. Let us make sure that it is the same
-# method: on one batch, with the same partners and noise, the two gradients must agree.
+# ### The group can leak held-out inputs
+#
+# An orbit does not respect the split. The paper's Algorithm 1 draws from the whole orbit, so a partner is often
+# a held-out input, and it arrives with its label. So here every run names its rule for `partners`:
+#
+# - `train` draws from the orbit less the held-out inputs. It leaks nothing, and we use it unless we say otherwise.
+# - `orbit` draws from the whole orbit, as the algorithm is written. Its results are marked as leaking.
+# - `random` draws any training input, and keeps the label of $x$. It is the control: mixing without a shared label.
 
 # %%
-ours, library = Trainer(config, torch.device("cpu")), Trainer(config, torch.device("cpu"))
-step = ours.next_step()
-partners = step.draw_partners() if alpha > 0 else step.inputs
-lihr_gradient(ours.model, step.inputs, partners, step.labels, step.noise_generator)
-library.rule(library.next_step())
-
-visible, fast = (torch.cat([w.grad.flatten() for w in t.parameters]) for t in (ours, library))
-difference = (visible - fast).norm() / fast.norm()
-assert difference < 1e-4
-print(f"relative difference between the gradients: {difference:.1e}")
+tasks = {title: lihr.modular_task(name, p=97) for name, title in titles.items()}
+leaks = pd.DataFrame(
+    {"task": title, "partners": rule, **asdict(lihr.leakage(task, rule))}
+    for title, task in tasks.items()
+    for rule in ("train", "orbit", "random")
+)
+shown = leaks.pivot_table("held_out", "task", "partners", sort=False).rename_axis("Task")
+caption = "The share of partners that are held-out inputs, under each rule."
+study.table("leakage", leaks, caption, "modulo 97; seed 0", shown, dict.fromkeys(shown, "{:.0%}"))
 
 # %% [markdown]
-# ## The experiments
+# With `orbit`, half of the partners leak. The quadratics hold out only a tenth of their pairs, so fewer do there.
 #
-# There are four grids: the methods and tasks of Table 4, LIHR-RAND at several $\alpha$, mixup, and an
-# ablation. Runs that notebook 1 made are taken from the store.
-
-# %% tags=["plan"]
-weight_decay, lihr_rand, lihr_max = Arm("weight_decay"), Arm("lihr_rand"), Arm("lihr_max")
-names = ["dropout", "sam", "frob_sam", "nso", "data_aug", "grok_transfer"]
-baselines = [Arm(name, only_on=tabled_tasks(name, first_task)) for name in names]
-methods = study.grid(study.profile.tasks, [weight_decay, *baselines, lihr_max, lihr_rand])
-
-main_tasks = study.profile.alpha_tasks or study.profile.tasks
-by_alpha = [Arm("lihr_rand", f"α = {a:g}, with noise", alpha=a) for a in study.profile.alphas]
-alphas = study.grid(main_tasks, [*by_alpha, Arm("data_aug", "α = 1, no noise")])
-
-mixup = Arm("mixup")
-mixing = study.grid(main_tasks, [weight_decay, mixup, lihr_rand])
-
-arms = {}
-for noise, scale in {"no noise": 0.0, "noise": sigma}.items():
-    arms[noise, "none"] = Arm("lihr_rand", f"{noise}, no partner", alpha=0.0, sigma=scale)
-    for rule in ("train", "orbit", "random"):
-        arms[noise, rule] = Arm("lihr_rand", f"{noise}, {rule}", sigma=scale, partners=rule)
-# With α = 0 and σ = 0, LIHR is weight decay, bit for bit.
-arms["no noise", "none"] = Arm("weight_decay", "no noise, no partner")
-ablation = study.grid([first_task], list(arms.values()), study.profile.ablation_seeds)
-leaking = Arm("data_aug", "Data augmentation, orbit", partners="orbit")
-augmentation = study.grid([first_task], [Arm("data_aug"), leaking])
-
-study.run("02", methods, alphas, mixing, ablation, augmentation)
-
-# %% [markdown]
+# Now take the held-out inputs out of an orbit of $a + b$. What is left is just the training inputs with the same label, and the
+# training set itself tells which those are. **So on the four basic operations, leak-free LIHR needs no group at all.** The only
+# exception is the products that equal 0, which fall into three orbits.
+#
 # ## Tables 4 and 1: LIHR beside every baseline
 #
-# Table 4 counts steps, and Table 1 divides them by those of LIHR-MAX. The paper's values are for
-# $p = 97$ and about 100% accuracy. Under any profile but `paper`, compare the order of the methods
-# and the ratios, not the steps. "Ends at" is each seed's held-out accuracy at its last step, which
-# tells a near miss from a failure.
+# [Notebook 1](01_grokking_baselines.ipynb) explains the baselines. The two that matter most here are SAM (sharpness-aware
+# minimisation) and NSO (noise stability optimisation), which shakes the weights as LIHR does, and mixes nothing.
+# The paper does not say whether its partners leaked. So on the quadratic, LIHR's hardest case, the full size also has runs with `orbit`.
 
-# %%
-shown = [weight_decay, Arm("sam"), Arm("nso"), Arm("data_aug"), lihr_max, lihr_rand]
-drawn = study.grid([first_task], shown)
-study.figure("lihr_curves", plots.held_out_curves(drawn, first_task), drawn)
-study.figure("steps_to_grok", plots.steps_to_grok(methods), methods)
 
-# %%
-study.table(
-    "table_4",
-    tables.steps_table(methods),
-    "Table 4. Steps to grok: mean ± standard deviation over seeds. The paper's are at p = 97.",
-    methods,
+# %% tags=["plan"]
+def at_both_sizes(ask: Callable[[lihr.Study], pd.DataFrame]) -> pd.DataFrame:
+    frames = [ask(size).assign(scale=scale) for scale, size in sizes.items()]
+    return pd.concat(frames, ignore_index=True)
+
+
+def table_4_runs(size: lihr.Study) -> pd.DataFrame:
+    symmetric = [
+        "add",
+        "mul",
+        "quad",
+        size.profile.tasks[0],
+    ]  # the paper stops there with these two
+    dropout, frob_sam = (lihr.Arm(name, only_on=symmetric) for name in ("dropout", "frob_sam"))
+    arms = ["weight_decay", dropout, "sam", frob_sam, "nso", "data_aug", "grok_transfer"]
+    return size.runs(size.profile.tasks, [*arms, "lihr_max", "lihr_rand"])
+
+
+methods = at_both_sizes(table_4_runs)
+at_full_size, at_reduced_size = (methods[methods.scale == scale] for scale in sizes)
+
+arms = [lihr.Arm("lihr_max", "LIHR-MAX, orbit", partners="orbit")]
+arms += [lihr.Arm("lihr_rand", "LIHR-RAND, orbit", partners="orbit")]
+at_full_size = pd.concat([at_full_size, full.runs("quad", arms).assign(scale="full")])
+at_full_size = pd.concat(
+    [runs for _, runs in at_full_size.groupby("task", sort=False)], ignore_index=True
 )
-study.table(
-    "table_1",
-    tables.ratio_table(methods, lihr_max),
-    "Table 1. Steps to 99%, in units of the mean for LIHR-MAX. “No base” says that LIHR-MAX did "
-    "not get there under every seed.",
-    methods,
-)
 
-# %%
-runs = {arm.label: methods.runs(first_task, arm) for arm in methods.arms}
-pairs = [
-    ("LIHR-RAND", "Weight decay"),
-    ("LIHR-RAND", "NSO"),
-    ("LIHR-RAND", "GrokTransfer"),
-    ("LIHR-MAX", "LIHR-RAND"),
-]
-study.say(*(compare(one, runs[one], other, runs[other]) for one, other in pairs))
+# %% tags=["hide-input"]
+table_4 = lihr.paper_table(4)
+HEADINGS = {"task_title": "Task", "arm": "Method", "text_to_99": "Steps to 99%"}
+HEADINGS |= {"paper_text": "The paper's", "text_to_95": "Steps to 95%", "scale": "Size"}
+
+
+def begun(runs: pd.DataFrame, by: list[str]) -> pd.DataFrame:
+    """Keep the groups that have a stored run. The line under a result counts what is missing."""
+    some = runs.groupby(by).status.transform(lambda status: (status != "not run").any())
+    return runs[some.astype(bool)] if some.any() else runs
+
+
+def steps_of(
+    runs: pd.DataFrame, paper: pd.DataFrame = table_4, pattern: str = "{:,.0f}"
+) -> pd.DataFrame:
+    """A row for each size, task and arm, with the paper's value beside ours at full size."""
+    keys = ["profile", "scale", "task", "task_title", "arm", "method"]
+    at_99, at_95 = (lihr.summarize(runs, f"steps_to_{goal}", keys, pattern) for goal in (99, 95))
+    steps = at_99.merge(at_95, on=[*keys, "seeds"], suffixes=("_to_99", "_to_95"))
+    steps["last_test_acc"] = lihr.summarize(runs, "test_acc", keys)["mean"]
+    steps["leak"] = lihr.summarize(runs, "leak", keys)["mean"]
+    steps = steps.merge(paper, how="left")
+    steps["arm"] += [f" (leaks {share:.0%})" if share else "" for share in steps.leak]
+    return steps.assign(paper_text=steps.paper_text.where(steps.scale == "full"))
+
+
+def show(
+    name: str,
+    steps: pd.DataFrame,
+    caption: str,
+    runs: pd.DataFrame,
+    shown: pd.DataFrame | None = None,
+) -> None:
+    if shown is None:
+        there = steps[steps.text_to_99 != "not run"]
+        shown = (there if len(there) else steps)[list(HEADINGS)].rename(columns=HEADINGS)
+        shown = shown.drop(columns=["Size"] * (steps.scale.nunique() == 1))
+    study.table(name, steps.drop(columns=steps.filter(like="text")), caption, runs, shown)
+
+
+def named(name: str, size: lihr.Study) -> str:
+    return name if size is study else f"{name}_{size.profile.name}"
+
+
+def draw_steps(runs: pd.DataFrame, by: list[str], paper: pd.DataFrame | None = None) -> plt.Figure:
+    """A panel for each group, a row in it for each arm, and a dot for each seed."""
+    groups = list(begun(runs, by).groupby(by, sort=False))
+    across, down = min(len(groups), 2), -(-len(groups) // 2)
+    height = down * (0.9 + 0.27 * runs.arm.nunique()) + 0.4
+    figure, keys = plt.figure(figsize=(4 + 3 * across, height), layout="constrained"), {}
+    for place, (_, own) in enumerate(groups):
+        marks = None if paper is None else own.merge(paper).groupby("arm").paper.first().to_dict()
+        ax = lihr.plot_steps(own, paper=marks, ax=figure.add_subplot(down, across, place + 1))
+        ax.set_title(f"{ax.get_title()}, {own.scale.iloc[0]} size")
+        if legend := ax.get_legend():
+            keys |= {key.get_label(): key for key in legend.legend_handles}
+            legend.remove()
+    figure.legend(keys.values(), keys.keys(), loc="outside upper center", ncols=5)
+    return figure
+
 
 # %% [markdown]
+# ### At full size
+
+# %%
+alt = (
+    "Steps to 99% for each method and seed at the paper's size, with the paper's value beside them."
+)
+study.figure(
+    "steps_at_full_size", draw_steps(at_full_size, ["task"], table_4), at_full_size, alt=alt
+)
+caption = "Table 4 at full size. Steps to grok, as mean ± standard deviation over seeds."
+show(named("table_4", full), steps_of(at_full_size), caption, at_full_size)
+
+# %% [markdown]
+# A dot is one seed, a diamond is the paper's mean, and further left is faster. We have run only $a + b$ at this size.
+# Both variants of LIHR land within 1,000 steps of the paper's values. But most of our baselines are faster than the paper's,
+# so LIHR's lead is smaller: it beats weight decay and SAM under every seed, is level with NSO, and loses to GrokTransfer.
+#
+# Steps are not the whole cost, since a step may take several *passes* through the model. And not every run stays at 99%
+# for the ten evaluations that we watch it afterwards.
+
+# %% tags=["hide-input"]
+first = at_full_size[at_full_size.task == full.profile.tasks[0]]
+on_cpu = [run.record.get("machine", {}).get("device") == "cpu" for run in first.run]
+first = first.assign(cpu_seconds_to_99=first.seconds_to_99.where(on_cpu))
+costs = {"steps_to_99": "Steps", "passes_to_99": "Passes", "cpu_seconds_to_99": "CPU seconds"}
+summaries = {column: lihr.summarize(first, column, "arm").set_index("arm") for column in costs}
+numbers = pd.DataFrame({column: each["mean"] for column, each in summaries.items()})
+shown = pd.DataFrame({costs[column]: each.text for column, each in summaries.items()})
+numbers["stayed"] = shown["Seeds that stayed at 99%"] = first.groupby("arm").held.sum(min_count=1)
+caption = f"The cost of reaching 99% on {first.task_title.iloc[0]} at full size."
+caption += f" Timed on: {'; '.join(first.hardware[on_cpu].unique())}." * any(on_cpu)
+study.table("cost", numbers, caption, first, shown.rename_axis("Method"))
+
+# %% [markdown]
+# In CPU seconds LIHR-RAND only ties with weight decay, because drawing the noise and the partners takes time too. LIHR-MAX costs
+# 2.7 times as much for no fewer steps. GrokTransfer's seconds include its tiny first network, and it is still the cheapest. The runs
+# were timed on different machines, so trust a factor of two here, and not a tenth.
+#
+# ### At reduced size, on all six tasks
+
+# %%
+alt = "Steps to 99% for each method and seed on six tasks at reduced size."
+study.figure("steps_to_grok", draw_steps(at_reduced_size, ["task"]), at_reduced_size, alt=alt)
+
+# %% tags=["hide-input"]
+steps = steps_of(at_reduced_size)
+
+
+def mean_or_count(goal: int) -> pd.Series:
+    count = (
+        (steps.seeds - steps[f"missing_to_{goal}"]).astype(str) + " of " + steps.seeds.astype(str)
+    )
+    return (
+        steps[f"mean_to_{goal}"]
+        .map("{:,.0f}".format)
+        .where(steps[f"missing_to_{goal}"] == 0, count)
+    )
+
+
+cells = mean_or_count(99) + " (" + mean_or_count(95) + ")"
+cells = cells.mask(steps.text_to_99.str.contains("not run"), "not run")
+shown = steps.assign(cell=cells).pivot_table("cell", "arm", "task_title", "first", sort=False)
+caption = "Table 4 at reduced size. Mean steps to 99%, and in brackets to 95%. Where not every seed got there, how many did."
+show(named("table_4", reduced), steps, caption, at_reduced_size, shown.rename_axis("Method"))
+
+# %% [markdown]
+# An open triangle is a run that had not grokked when its budget ended. On the four basic operations, LIHR-RAND beats
+# weight decay under every seed. On the quadratics it never reaches even 95%, which weight decay always does.
+# [A later section](#where-mixing-does-harm) asks why.
+#
+# The paper's Table 1 divides each method's steps by those of LIHR-MAX, which lets us set both sizes beside it.
+
+# %% tags=["hide-input"]
+counts = ["steps", "steps_to_95", "steps_to_99"]
+unit = lihr.summarize(methods[methods.method == "lihr_max"], by=["scale", "task"])
+unit = methods[["scale", "task"]].merge(unit, how="left")["mean"]
+ratios = steps_of(
+    methods.assign(**methods[counts].div(unit, axis=0)), lihr.paper_table(1), "{:.1f}"
+)
+rows = ["task_title", "arm"]
+wide = ratios[ratios.paper.notna()].pivot_table("text_to_99", rows, "scale", "first", sort=False)
+wide["paper"] = ratios.groupby(rows).paper_text.first()
+headings = {"full": "Full size", "paper": "The paper's", "reduced": "Reduced size"}
+shown = (
+    wide.reindex(columns=list(headings)).rename(columns=headings).rename_axis(["Task", "Method"])
+)
+caption = "Table 1. Steps to 99%, over the mean of LIHR-MAX. With a dash, LIHR-MAX has no mean to divide by."
+show("table_1", ratios, caption, methods, shown)
+
+# %% [markdown]
+# Above 1, a method is slower than LIHR-MAX. On $a + b$ at full size, weight decay takes 1.6 times its steps, against 2.8 in the paper.
+#
+# ## What does the work?
+#
+# LIHR has two ingredients, so we cross them on $a + b$: noise or none, with no partner or with each of the three rules. If the
+# shared label is what helps, LIHR should beat random partners. The paper has no such control.
+
+# %% tags=["plan"]
+ingredients = [
+    lihr.Arm("weight_decay"),
+    lihr.Arm("lihr_rand"),
+    lihr.Arm("lihr_rand", "LIHR-RAND, random partners", partners="random"),
+    lihr.Arm("lihr_rand", "LIHR-RAND, orbit", partners="orbit"),
+    lihr.Arm("lihr_rand", "Noise alone", alpha=0.0),
+    lihr.Arm("lihr_rand", "Mixing alone", sigma=0.0),
+    lihr.Arm("lihr_rand", "Mixing alone, random partners", sigma=0.0, partners="random"),
+    lihr.Arm("lihr_rand", "Mixing alone, orbit", sigma=0.0, partners="orbit"),
+]
+
+
+def ablation_runs(size: lihr.Study) -> pd.DataFrame:
+    task, more_seeds = size.profile.tasks[0], size.profile.ablation_seeds
+    leaking = lihr.Arm("data_aug", "Data augmentation, orbit", partners="orbit")
+    rivals = size.runs(task, ["nso", "data_aug"], more_seeds if size is full else None)
+    return pd.concat([size.runs(task, ingredients, more_seeds), rivals, size.runs(task, leaking)])
+
+
+ablation = at_both_sizes(ablation_runs)
+
+# Fast runs finish first, so an arm's further seeds count only once they are all there.
+usual = [run.seed in sizes[run.scale].profile.seeds for run in ablation.itertuples()]
+complete = (ablation.status != "not run").groupby([ablation.scale, ablation.arm]).transform("all")
+ablation = ablation[complete | pd.Series(usual)]
+
+# %%
+alt = "Steps to 99% with and without noise, under each rule for partners, at both sizes."
+study.figure(
+    "ablation", draw_steps(begun(ablation, ["scale", "arm"]), ["scale"]), ablation, alt=alt
+)
+
+# %% tags=["hide-input"]
+steps = steps_of(ablation)
+columns = {name: HEADINGS[name] for name in ("arm", "text_to_99", "text_to_95", "scale")}
+shown = steps.loc[steps.text_to_99 != "not run", [*columns, "seeds"]]
+shown = shown.rename(columns=columns | {"seeds": "Seeds"})
+steps = steps.drop(columns=["paper", "paper_std"])
+show("ablation", steps, "The ingredients of LIHR, apart and together.", ablation, shown)
+
+# %% [markdown]
+# Each question below compares two of these arms, seed against seed. The answer is the share of the steps that the first saves,
+# with its 95% interval. If the interval holds 0, these seeds cannot tell the two apart.
+
+# %%
+questions = {
+    "LIHR against weight decay": ("LIHR-RAND", "Weight decay"),
+    "LIHR against NSO": ("LIHR-RAND", "NSO"),
+    "Noise alone against neither": ("Noise alone", "Weight decay"),
+    "Mixing alone against neither": ("Mixing alone", "Weight decay"),
+    "Both against noise alone": ("LIHR-RAND", "Noise alone"),
+    "Both against mixing alone": ("LIHR-RAND", "Mixing alone"),
+    "Shared label against random partners": ("LIHR-RAND", "LIHR-RAND, random partners"),
+    "Leaking against leak-free": ("LIHR-RAND, orbit", "LIHR-RAND"),
+}
+answers = []
+for scale, runs in ablation.groupby("scale"):
+    for question, arms in questions.items():
+        one, other = (runs[runs.arm == arm] for arm in arms)
+        one, other = one[one.seed.isin(other.seed)], other[other.seed.isin(one.seed)]
+        for goal in (0.99, 0.95):
+            saved = asdict(lihr.compare(one, other, goal))
+            answers.append({"scale": scale, "question": question, "accuracy": goal, **saved})
+answers = pd.DataFrame(answers)
+
+# %% tags=["hide-input"]
+to_99, to_95 = (answers[(answers.seeds > 0) & (answers.accuracy == goal)] for goal in (0.99, 0.95))
+shown = to_99.merge(to_95, on=["question", "scale"])[["question", "text_x", "text_y", "scale"]]
+shown.columns = ["Comparison", "Steps saved to 99%", "To 95%", "Size"]
+show("ingredients", answers, "What each ingredient saves.", ablation, shown)
+
+# %% [markdown]
+# - **LIHR saves 40% of weight decay's steps at full size.** To 95% it saves 30%, which these seeds cannot tell from nothing.
+# - **Each ingredient helps on its own.** At reduced size, noise alone saves 40% of the steps and mixing alone 37%. Together they save 49%.
+# - **The shared label adds nothing that we can measure.** Against random partners it saves −2% at full size, and −3% at reduced size.
+#   At $\alpha = 0.2$, a random partner seems to act as noise on the input.
+# - **The leak helps.** It saves a further 19% at reduced size, and it takes plain data augmentation from 3,200 steps to 633.
+#   But the held-out inputs are then no longer unseen.
+#
 # ## Table 7: how far to mix
 #
-# At $\alpha = 1$ the model sees $gx$ alone. With `train` partners that is another training input
-# with its own label, so the step is an ordinary one on a resampled batch. Expect it to behave
-# like weight decay without noise, and like noise alone with it.
+# The paper finds that an $\alpha$ between 0 and 1 does best. At $\alpha = 1$ the model sees only the partner. With no leak,
+# that is just another training input, so without noise this is plain training on resampled batches.
+
+
+# %% tags=["plan"]
+def main_tasks(size: lihr.Study) -> list[str]:
+    return size.profile.alpha_tasks or size.profile.tasks
+
+
+def table_7_runs(size: lihr.Study) -> pd.DataFrame:
+    arms = [lihr.Arm("lihr_rand", f"α = {alpha:g}", alpha=alpha) for alpha in size.profile.alphas]
+    return size.runs(main_tasks(size), [*arms, lihr.Arm("data_aug", "α = 1, no noise")])
+
+
+by_alpha = at_both_sizes(table_7_runs)
 
 # %%
-study.figure("alpha", plots.steps_to_grok(alphas), alphas)
-study.table(
-    "table_7",
-    tables.alpha_table(alphas),
-    "Table 7. Steps to grok of LIHR-RAND by α. The paper's are at p = 97.",
-    alphas,
-)
+figure, grid = plt.subplots(2, 3, figsize=(10, 5.4), sharex=True, layout="constrained")
+for panels, (scale, runs) in zip(grid, by_alpha.groupby("scale"), strict=True):
+    for ax, (task, own) in zip(panels, runs.groupby("task", sort=False), strict=False):
+        for run in own[own.status != "not run"].itertuples():
+            place = run.alpha + 0.2 * (run.method == "data_aug") + 0.02 * (run.seed % 3 - 1)
+            if pd.notna(run.steps_to_99):
+                ax.plot(place, run.steps_to_99, "o", color=study.palette[run.method])
+            else:
+                ax.plot(place, run.steps, "^", color=study.palette[run.method], fillstyle="none")
+        title = f"{titles[task]}, {scale} size" + ": not run" * (not ax.lines)
+        if scale == "full":
+            theirs = lihr.paper_table(7).query("task == @task")
+            ax.plot(theirs.alpha.replace(1, 1.2), theirs.paper, "kD", fillstyle="none")
+        ax.set(title=title, ylim=(0, 1.05 * ax.get_ylim()[1]))
+    panels[0].set_ylabel("steps to 99%")
+ax.set_xticks([0.2, 0.4, 0.6, 0.8, 1, 1.2], ["0.2", "0.4", "0.6", "0.8", "1", "1, no\nnoise"])
+figure.supxlabel("α, the partner's share of the mix", size="medium")
+study.figure("alpha", figure, by_alpha, alt="Steps to 99% against α, on three tasks at both sizes.")
 
 # %% [markdown]
+# A dot is one seed, a triangle one that had not got there by that step, and a diamond the paper's mean.
+
+# %% tags=["hide-input"]
+table_7 = lihr.paper_table(7).drop(columns="method")
+table_7["arm"] = [f"α = {alpha:g}" + ", no noise" * (alpha == 1) for alpha in table_7.pop("alpha")]
+steps = steps_of(by_alpha, table_7)
+steps["alpha"] = steps.arm.map(by_alpha.groupby("arm").alpha.first())
+show("table_7", steps, "Table 7. Steps to grok of LIHR-RAND, by α.", by_alpha)
+
+# %% [markdown]
+# At reduced size, on $a + b$ and $a \times b$, $\alpha = 0.2$ is the fastest on average, and every $\alpha$ beats the
+# paper's $\alpha = 1$. But we read that as plain augmentation, which also lacks the noise. Give it the noise back, and it takes 2,033
+# steps on $a + b$, against 1,883 at $\alpha = 0.2$. So most of that gap is the noise, and mixing half-way is slower than not mixing.
+#
 # ## Against mixup
 #
-# Mixup also mixes embeddings, but with any other input of the batch, and it mixes the two labels
-# in the same proportion. It needs no group.
+# *Mixup* also mixes embeddings, but with any other input of the batch, and it mixes the two labels in the same proportion. It needs
+# no group. The paper says that LIHR takes 57% fewer steps.
 
-# %%
-drawn = study.grid(main_tasks[:1], mixing.arms)
-study.figure("mixup", plots.held_out_curves(drawn, main_tasks[0]), drawn)
-study.table("mixup", tables.steps_table(mixing), "LIHR-RAND beside mixup.", mixing)
-study.say(
-    *(
-        f"On {mixing.title(task)}, "
-        + compare("LIHR-RAND", mixing.runs(task, lihr_rand), "mixup", mixing.runs(task, mixup))
-        for task in main_tasks
-    )
-)
+# %% tags=["plan"]
+mixing = at_both_sizes(lambda size: size.runs(main_tasks(size), ["mixup", "lihr_rand"]))
+
+# %% tags=["hide-input"]
+show("mixup", steps_of(mixing), "LIHR-RAND beside mixup.", mixing)
 
 # %% [markdown]
-# ## When mixing merges two tokens
+# At reduced size LIHR saves 18% of mixup's steps on $a + b$, and 23% on $a \times b$. Much of that is the last few answers: to 95% on $a + b$,
+# the two are level. On the quadratic neither reaches 99%, and only mixup reaches 95%.
+#
+# ## Where mixing does harm
 #
 # The group of $a^2 + ab + b^2$ contains $(a, b) \mapsto (-a, -b)$. The cheapest way to be indifferent to a
 # mix with that partner is to give $a$ and $-a$ one embedding. But the model is then blind to the sign of
 # *each* operand, which is no symmetry of the task: it cannot tell the answer from $a^2 - ab + b^2$.
 #
-# Two numbers show whether that happens. One is the cosine between the embeddings of $a$ and $-a$. The other counts
-# the held-out errors that are exactly this wrong answer, as about one in $p$ would be by chance. We added
-# this check on seeing LIHR fall short on this task at `small`. It need not be the only cause: that profile trains the
-# quadratics at five times its usual rate, where noise can do harm. So the check takes the usual rate.
-# These further runs enter no other table and no verdict.
-
+# Two numbers show whether that happens. One is the cosine between the embeddings of $a$ and $-a$, which is 1 if they point the same way.
+# The other counts the held-out errors that are exactly this wrong answer, as about one in $p$ would be by chance.
 
 # %% tags=["plan"]
+Subject = lihr.Subject
+
+
 def sign_blindness(subject: Subject) -> dict[str, float]:
     p = subject.config.settings["p"]
     numbers = torch.arange(1, p, device=subject.device)
@@ -296,108 +570,40 @@ def sign_blindness(subject: Subject) -> dict[str, float]:
     }
 
 
-if has_quadratic := "quad" in study.profile.tasks:
-    at_usual_rate = [Arm(arm.method, arm.label, lr=config.lr) for arm in (weight_decay, lihr_rand)]
-    merging = study.grid(["quad"], at_usual_rate)
-    study.run("02_merging", merging)
-    checks = {
-        arm.label: [Measurement(sign_blindness, run) for run in merging.runs("quad", arm)]
-        for arm in at_usual_rate
-    }
-    measured = study.measure("02", [each for group in checks.values() for each in group])
+size = reduced if "quad" in reduced.profile.tasks else study.published("small")
+usual_rate = size.profile.run["lr"]
+arms = [lihr.Arm("weight_decay", "Weight decay", lr=usual_rate)]
+arms += [lihr.Arm("lihr_rand", "LIHR-RAND", lr=usual_rate)]
+signs = size.measure(
+    sign_blindness, size.runs("quad", arms), columns=["cosine", "errors", "mirrored"]
+)
 
-# %%
-if has_quadratic:
-    rows = [
-        {
-            "Method": label,
-            "Seed": str(row.seed),
-            "Step": f"{row.step:,}",
-            "Training": f"{row.train_acc:.1%}",
-            "Held out": f"{row.test_acc:.1%}",
-            "Cosine": signed("{:.2f}")(row.cosine),
-            "Errors that are a² − ab + b²": f"{row.mirrored} of {row.errors}",
-        }
-        for label, group in checks.items()
-        for row in measured.of(group).itertuples()
-    ]
-    caption = (
-        f"Accuracy and blindness to signs on {merging.title('quad')}, with learning rate "
-        f"{config.lr:g}, at each run's last step."
-    )
-    table = pd.DataFrame(rows or [{"Method": "not run"}])
-    study.table("sign_blindness", table, caption, measured)
-else:
-    study.say("This profile leaves that task out.")
-
-# %% [markdown]
-# ## The ablation that the paper lacks
-#
-# LIHR has two ingredients, so cross them: noise or none, with no partner or one of the three
-# kinds. If invariance is what helps, `train` should beat `random`. If leakage helps, `orbit` should
-# beat `train`.
-
-# %%
-study.figure("ablation", plots.steps_to_grok(ablation), ablation)
+# %% tags=["hide-input"]
+columns = {"arm": "Method", "seed": "Seed", "test_acc": "Held-out accuracy", "cosine": "Cosine"}
+columns |= {"errors": "Errors", "mirrored": "Of them, a² − ab + b²"}
+numbers = signs[[*columns, "step", "train_acc"]]
+caption = f"Blindness to signs on a² + ab + b² at reduced size, at the last step, with learning rate {usual_rate:g}."
+formats = {"Held-out accuracy": "{:.1%}", "Cosine": "{:.2f}"}
 study.table(
-    "ablation",
-    tables.ablation_table(ablation, arms),
-    f"Steps to 99% on {ablation.title(first_task)}, at α = {alpha:g} and σ = {sigma:g}.",
-    ablation,
+    "sign_blindness", numbers, caption, signs, signs[list(columns)].rename(columns=columns), formats
 )
 
 # %% [markdown]
-# ## What we see
+# It does happen. LIHR draws $a$ and $-a$ together, and 26 of its 56 errors are that wrong answer, against 2 of 30 under weight decay.
 #
-# Each line changes one thing. A difference of a few evaluations under one seed is no evidence:
-# look for one that has the same sign under every seed.
-
-# %%
-questions = {
-    "Does noise help on its own?": [("noise", "none"), ("no noise", "none")],
-    "Does mixing help on its own?": [("no noise", "train"), ("no noise", "none")],
-    "Does mixing add to noise?": [("noise", "train"), ("noise", "none")],
-    "Does noise add to mixing?": [("noise", "train"), ("no noise", "train")],
-    "Does invariance matter?": [("noise", "train"), ("noise", "random")],
-    "Does the leak matter?": [("noise", "orbit"), ("noise", "train")],
-}
-findings = []
-for question, cells in questions.items():
-    names = [f"“{ablation.label(first_task, arms[cell])}”" for cell in cells]
-    one, other = (ablation.runs(first_task, arms[cell]) for cell in cells)
-    findings.append(f"{question} {compare(names[0], one, names[1], other)}")
-clean, leaky = (augmentation.runs(first_task, arm) for arm in augmentation.arms)
-leak = compare(f"“{augmentation.label(first_task, leaking)}”", leaky, "its leak-free form", clean)
-study.say(*findings, f"And at α = 1? {leak}")
-
-# %% [markdown]
-# ## At the paper's size
-#
-# The same on $a + b$ at $p = 97$, with the paper's model and settings. These runs take hours, so they
-# come from the committed records of the profile `paper`, and only that profile trains them.
-
-# %%
-paper = study.published("paper")
-controls = [
-    Arm("lihr_rand", "LIHR-RAND, random partners", partners="random"),
-    Arm("lihr_rand", "Noise alone", alpha=0.0),
-]
-shown = paper.grid(["add"], [weight_decay, lihr_rand, *controls])
-paper.figure("paper_size", plots.curves_and_steps(shown), shown)
-full_size = paper.grid(["add"], [*methods.arms, *controls])
-caption = "Table 4 on a + b at the paper's size, with two controls: mean ± standard deviation."
-paper.table("paper_size", tables.steps_table(full_size), caption, full_size)
-
-# %% [markdown]
-# [Notebook 9](09_beyond_the_paper.ipynb) asks what is left of the gain once the optimiser is tuned, and
-# [notebook 11](11_claims.ipynb) gives each claim a verdict.
+# That need not be the only cause. To save time, `small` trains the quadratics at five times its usual rate, where
+# [noise can do harm](09_beyond_the_paper.ipynb). So this check takes the usual rate. We added it on seeing LIHR fall
+# short, and its runs enter no other table and no verdict.
 #
 # ## Something to try
 #
-# In the first cell, set `profile = "quick"`, which trains in minutes. Then change `overrides`, and run
-# the notebook again.
+# In the first cell, set `profile = "quick"`, which trains in minutes. Then change `overrides`, run all cells
+# again, and watch the results at reduced size.
 #
-# - `{"ablation_seeds": [0, 1, 2, 3, 4]}`: does the gap between `train` and `random` keep its sign?
-# - `{"alpha": 0.5}`: a held-out partner now weighs as much as $x$. What happens to `orbit`, and to
+# - `{"ablation_seeds": [0, 1, 2, 3, 4]}`: does the gap between LIHR and random partners keep its sign?
+# - `{"alpha": 0.5}`: a partner now weighs as much as $x$. What happens to `orbit`, and to
 #   `random`, whose mix no longer tells which label is meant?
 # - `{"tasks": ["mul"]}`: does the picture carry over to another group?
+#
+# [Notebook 3](03_hessian_directions.ipynb) turns to the paper's explanation. [Notebook 9](09_beyond_the_paper.ipynb) asks what is
+# left of the gain once the optimiser is tuned, and [notebook 11](11_claims.ipynb) gives each claim a verdict.

@@ -1,0 +1,189 @@
+"""Notebooks 01 and 02: their text against the committed runs, their plan, and the code they show."""
+
+import ast
+from functools import cache
+
+import pytest
+import torch
+from helpers import PROJECT, published, says, tiny
+
+import lihr_utils as lihr
+from lihr_utils.cli.planning import demand_of
+from lihr_utils.profiles import load_profile
+from lihr_utils.profiles.paper_queue import transformer_queue
+from lihr_utils.runs.trainer import Trainer
+
+SOURCE = PROJECT / "notebooks" / "02_lihr_training.py"
+BASIC, QUADRATICS = ["add", "sub", "mul", "div"], ["quad", "quad_asym"]
+
+
+@cache
+def runs(profile, method, task="add"):
+    return lihr.Study(profile, train=False).runs(task, method, stored_only=True)
+
+
+def mean(profile, method, task="add", column="steps_to_99"):
+    return runs(profile, method, task)[column].mean(skipna=False)
+
+
+def against_decay(profile, method, task="add"):
+    return lihr.compare(runs(profile, method, task), runs(profile, "weight_decay", task))
+
+
+def test_the_paper_profile_plans_the_whole_queue(tmp_path):
+    parameters = {"profile": "paper", "overrides": {}, "train": False, "device": "cpu"}
+    parameters |= {"workers": 1, "results": tmp_path, "fresh_since": 0.0, "backend": "local"}
+    queue = transformer_queue(load_profile("paper"))
+    queued = {config.run_id for part in queue.values() for config in part}
+    assert len(queued) > 200
+    assert queued <= demand_of(SOURCE, parameters).runs.keys()
+
+
+def test_the_lines_that_are_shown_give_the_librarys_gradient():
+    nodes = ast.parse(SOURCE.read_text(encoding="utf-8")).body
+    (function,) = (node for node in nodes if getattr(node, "name", "") == "lihr_gradient")
+    names = {"torch": torch, "lihr": lihr, "F": torch.nn.functional}
+    exec(ast.unparse(function), names)
+    shown, library = (Trainer(tiny(method="lihr_rand"), torch.device("cpu")) for _ in range(2))
+    step = shown.next_step()
+    batch = step.inputs, step.draw_partners(), step.labels
+    names["lihr_gradient"](shown.model, batch, step.noise_generator)
+    library.rule(library.next_step())
+    torch.testing.assert_close(*([w.grad for w in each.parameters] for each in (shown, library)))
+
+
+@pytest.mark.parametrize("name", BASIC)
+def test_on_the_basic_operations_an_orbit_is_all_inputs_of_one_label(name):
+    task, generator = lihr.modular_task(name, p=7), torch.Generator().manual_seed(0)
+    inputs = torch.cat([task.train_inputs, task.test_inputs])
+    for label in range(7):
+        alike = inputs[task.label(inputs) == label]
+        orbits = [task.transform(x.repeat(200, 1), generator).unique(dim=0) for x in alike]
+        distinct = {str(orbit.tolist()) for orbit in orbits}
+        assert len(distinct) == (3 if (name, label) == ("mul", 0) else 1)
+
+
+def test_the_delay():
+    fit, grok = (mean("paper", "weight_decay", column=f"steps_to_{goal}") for goal in ("fit", 99))
+    says("01", f"half at step {fit:,.0f}, and the other half at step {grok:,.0f}")
+    says("01", f"it is {grok - fit:,.0f} steps long")
+    later = mean("paper", "lihr_rand", column="steps_to_fit") - fit
+    sooner = round(grok - mean("paper", "lihr_rand"), -2)
+    says("02", f"memorises {later:,.0f} steps later, and groks about {sooner:,.0f} steps sooner")
+    says("02", f"in {mean('paper', 'lihr_rand'):,.0f} steps where weight decay takes {grok:,.0f}")
+
+
+def test_the_norm():
+    for run in runs("paper", "weight_decay").run:
+        assert run.history.weight_norm.is_monotonic_decreasing
+    rises = []
+    for run in runs("small", "weight_decay").run:
+        norm = run.history.set_index("step").weight_norm
+        assert norm[0] - norm[1500] > 0.9 * (norm[0] - norm.min())
+        rises.append(norm[run.steps_to_grok] > norm[1500])
+    assert sum(rises) == 2
+    says("01", "over by step 1,500", "rises under two of the three seeds")
+
+
+def test_the_baselines():
+    nso, transfer = mean("paper", "nso"), mean("paper", "grok_transfer")
+    says("01", f"it takes {nso:,.0f} steps", f"smaller network {transfer:,.0f}")
+    assert against_decay("paper", "nso").sooner == against_decay("small", "nso").sooner == 3
+    assert against_decay("paper", "sam").later == against_decay("paper", "frob_sam").later == 3
+    theirs = lihr.paper_table(4).query("task == 'add'").set_index("method").paper
+    says("01", f"saves {against_decay('paper', 'nso').saving:.0%} of the steps at full size")
+    says("01", f"{1 - theirs.nso / theirs.weight_decay:.0%} in the paper")
+    says("01", f"{theirs.grok_transfer / transfer:.1f} times as fast")
+    first = [run.record["pretraining"]["steps"] for run in runs("paper", "grok_transfer").run]
+    says("01", f"the {min(first):,} to {max(first):,} of its tiny network")
+    assert runs("small", "grok_transfer").steps_to_99.isna().sum() == 1
+    for profile in ("paper", "small"):
+        plain = runs(profile, "weight_decay").steps_to_99
+        for method in ("dropout", "data_aug"):
+            assert abs(mean(profile, method) - plain.mean()) < plain.std()
+
+
+def test_figure_2():
+    methods = ["weight_decay", "dropout", "sam"]
+    to_95 = [mean("small", method, "quad", "steps_to_95") for method in methods]
+    says("01", f"95% after {min(to_95):,.0f} to {max(to_95):,.0f} steps")
+    for method in methods:
+        assert runs("small", method, "quad").query("status == 'censored'").seed.tolist() == [2]
+    config = runs("small", "sam", "quad").run[0].config
+    says("01", f"{config.lr / lihr.RunConfig().lr:.0f} times the paper's learning rate")
+    says("01", f"among {len(config.build_task().test_inputs)} held-out pairs")
+    assert all((runs("paper", method, "quad").status == "not run").all() for method in methods)
+
+
+def test_tables_4_and_1():
+    table = published("table_4_paper").dropna(subset="mean_to_99").set_index("method")
+    assert set(table.task) == {"add"}
+    assert (table.mean_to_99 - table.paper)[["lihr_rand", "lihr_max"]].abs().max() < 1000
+    ours = runs("paper", "lihr_rand")
+    sooner = {m: lihr.compare(ours, runs("paper", m)).sooner for m in table.index}
+    assert [sooner[m] for m in ("weight_decay", "sam", "nso", "grok_transfer")] == [3, 3, 1, 0]
+    for task in BASIC:
+        assert against_decay("small", "lihr_rand", task).sooner == 3
+    for task in QUADRATICS:
+        assert runs("small", "lihr_rand", task).steps_to_95.isna().all()
+        assert runs("small", "weight_decay", task).steps_to_95.notna().all()
+    ratio = published("table_1").iloc[0]
+    assert ratio.mean_to_99 == pytest.approx(
+        mean("paper", "weight_decay") / mean("paper", "lihr_max")
+    )
+    says("02", f"takes {ratio.mean_to_99:.1f} times its steps, against {ratio.paper} in the paper")
+
+
+def test_the_cost():
+    seconds = published("cost").set_index("arm").cpu_seconds_to_99
+    assert seconds["LIHR-RAND"] == pytest.approx(seconds["Weight decay"], rel=0.05)
+    assert seconds.idxmin() == "GrokTransfer"
+    says("02", f"{seconds['LIHR-MAX'] / seconds['LIHR-RAND']:.1f} times as much")
+
+
+def test_the_ingredients():
+    answers = published("ingredients").set_index(["scale", "accuracy", "question"])
+    full, reduced = (answers.saving[scale][0.99] for scale in ("full", "reduced"))
+    both, label = "LIHR against weight decay", "Shared label against random partners"
+    says(
+        "02", f"saves {full[both]:.0%} of weight decay's", f"Together they save {reduced[both]:.0%}"
+    )
+    to_95 = answers.loc["full", 0.95, both]
+    says("02", f"To 95% it saves {to_95.saving:.0%}")
+    assert to_95.low < 0
+    noise, mixing = (reduced[f"{each} alone against neither"] for each in ("Noise", "Mixing"))
+    says("02", f"noise alone saves {noise:.0%} of the steps and mixing alone {mixing:.0%}")
+    says("02", f"{full[label]:.0%} at full size, and {reduced[label]:.0%} at reduced size")
+    assert (answers.xs(label, level="question").eval("low < 0 < high")).all()
+    says("02", f"a further {reduced['Leaking against leak-free']:.0%}")
+    steps = published("ablation").set_index(["scale", "arm"]).mean_to_99
+    says("02", f"do as well, at {steps['full', 'LIHR-RAND, random partners']:,.0f}")
+    clean, leaking = steps["reduced"].filter(like="Data augmentation")
+    says("02", f"from {clean:,.0f} steps to {leaking:,.0f}")
+
+
+def test_alpha_and_mixup():
+    steps = published("table_7").query("scale == 'reduced'").set_index(["task", "arm"]).mean_to_99
+    for task in ("add", "mul"):
+        assert (steps[task].idxmin(), steps[task].idxmax()) == ("α = 0.2", "α = 1, no noise")
+        assert min(steps[task][["α = 0.4", "α = 0.6"]]) > steps[task]["α = 1"]
+    whole, fifth = steps["add"][["α = 1", "α = 0.2"]]
+    says("02", f"takes {whole:,.0f} steps on $a + b$, against {fifth:,.0f}")
+
+    def saved(task, accuracy=0.99):
+        pair = (runs("small", method, task) for method in ("lihr_rand", "mixup"))
+        return lihr.compare(*pair, accuracy).saving
+
+    says("02", f"{saved('add'):.0%} of mixup's steps on $a + b$, and {saved('mul'):.0%} on")
+    assert abs(saved("add", 0.95)) < 0.05
+    quadratic = runs("small", "mixup", "quad")
+    assert quadratic.steps_to_99.isna().all()
+    assert quadratic.steps_to_95.notna().all()
+
+
+def test_blindness_to_signs():
+    signs = published("sign_blindness").groupby("arm")
+    ours, plain = (signs.get_group(arm) for arm in ("LIHR-RAND", "Weight decay"))
+    assert plain.cosine.max() < 0 < ours.cosine.min()
+    says("02", f"{ours.mirrored.sum()} of its {ours.errors.sum()} errors")
+    says("02", f"against {plain.mirrored.sum()} of {plain.errors.sum()}")
