@@ -174,7 +174,7 @@ alt = "The norm of the weights falls from the first step. At reduced size it lev
 study.figure("weight_norm", figure, plain, alt=alt)
 
 # %% [markdown]
-# A dot marks where a run groks. At full size the norm falls from the first step on, whatever the accuracy does.
+# A dot marks where a run groks. At full size the norm falls all the way there, from the very first step.
 # At reduced size most of its fall is over by step 1,500, long before the dots. From there to the dot, it even
 # rises under two of the three seeds. So the total norm does not tell when a model groks.
 #

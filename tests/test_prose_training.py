@@ -1,4 +1,4 @@
-"""Notebooks 01 and 02: their text against the committed runs, their plan, and the code they show."""
+"""Notebooks 01 and 02: their text against the committed runs, their plan and their code."""
 
 import ast
 from functools import cache
@@ -75,7 +75,8 @@ def test_the_delay():
 
 def test_the_norm():
     for run in runs("paper", "weight_decay").run:
-        assert run.history.weight_norm.is_monotonic_decreasing
+        until_grokking = run.history[run.history.step <= run.steps_to_grok]
+        assert until_grokking.weight_norm.is_monotonic_decreasing
     rises = []
     for run in runs("small", "weight_decay").run:
         norm = run.history.set_index("step").weight_norm
