@@ -175,8 +175,8 @@ study.figure("weight_norm", figure, plain, alt=alt)
 
 # %% [markdown]
 # A dot marks where a run groks. At full size the norm falls all the way there, from the very first step.
-# At reduced size most of its fall is over by step 1,500, long before the dots. From there to the dot, it even
-# rises under two of the three seeds. So the total norm does not tell when a model groks.
+# At reduced size most of its fall is over by step 1,500, long before the dots. From there to the dot, it
+# only wanders between 22 and 30. So the total norm does not tell when a model groks.
 #
 # ## The baselines
 #
