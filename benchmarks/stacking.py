@@ -4,22 +4,26 @@
 
 A stack has several of Table 4's tasks under three seeds. Its time includes the members' draws and
 leaves out evaluation, as the baseline's does. This fails if the host's share grows with a stack.
+Without a GPU, waits are counted on the tests' pretend one.
 """
 
 import json
+import runpy
 import statistics
 import sys
 import time
 from collections.abc import Callable
 from contextlib import closing
 from functools import partial
+from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from training import PAPER, baseline_step, read_options
 
-from lihr_utils.backends.stacking.helpers import Helpers
+from lihr_utils.backends.stacking.helpers import BLOCK_STEPS, Helpers
 from lihr_utils.backends.stacking.together import (
     Lane,
     evaluate_if_due,
@@ -28,6 +32,7 @@ from lihr_utils.backends.stacking.together import (
     wait_for,
 )
 from lihr_utils.methods import METHODS
+from lihr_utils.runs.config import RunConfig
 from lihr_utils.runs.machine import describe_machine, resolve_device, training_numerics
 from lihr_utils.runs.trainer import Trainer
 from lihr_utils.tasks.modular import OPERATIONS
@@ -66,43 +71,62 @@ def repeated(step: Callable[[], None], count: int) -> None:
         step()
 
 
-def hosts_share(lanes: list[Lane], device: torch.device) -> dict[str, float]:
+def hosts_share(
+    lanes: list[Lane], configs: list[list[RunConfig]], device: torch.device
+) -> dict[str, float]:
     """Count before a graph is captured, which would hide the operations inside it."""
     with Counting() as step:
         for lane in lanes:
             with torch.cuda.stream(lane.stream):
                 lane.stack.update()
         wait_for(device)
-    if device.type != "cuda":
-        return {"operations_a_step": step.operations}
-    with Counting() as evaluation:
-        evaluate_if_due(lanes)
-    take_steps(lanes, 5)
-    start, steps = time.process_time(), 2 * STEPS_A_ROUND["cuda"]
-    for lane in lanes:
-        repeated(lane.stack.draws.refill, steps)
-    draw_ms = (time.process_time() - start) * 1000 / steps / len(lanes)
+    if device.type == "cuda":
+        with Counting() as evaluation:
+            evaluate_if_due(lanes)
+        waits = evaluation.reads
+    else:
+        waits = sum(map(pretend_waits, configs))
     return {
         "operations_a_step": step.operations,
-        "waits_an_evaluation": evaluation.reads,
-        "draw_ms_a_stack": round(draw_ms, 3),
+        "waits_an_evaluation": waits,
+        "draw_ms_a_stack": round(statistics.mean(map(draw_ms, lanes)), 3),
     }
+
+
+def pretend_waits(configs: list[RunConfig]) -> int:
+    pretend = runpy.run_path(str(Path(__file__).parents[1] / "tests" / "pretend_gpu.py"))
+    with pretend["PretendGpu"]().installed() as gpu:
+        members = [Trainer(config, pretend["CUDA"]) for config in configs]
+        with closing(Helpers(members)) as helpers:
+            twin = Lane(members, helpers, new_stream(pretend["CUDA"]))
+            before = gpu.waits
+            evaluate_if_due([twin])
+            return gpu.waits - before
+
+
+def draw_ms(lane: Lane) -> float:
+    """Time this process's part in a step's batches and partners, with helpers as on a GPU."""
+    draws, steps = lane.stack.draws, 4 * BLOCK_STEPS
+    with (
+        mock.patch("lihr_utils.backends.stacking.helpers.count_helpers", return_value=2),
+        closing(Helpers(lane.members)) as helpers,
+        mock.patch.multiple(draws, helpers=helpers, from_host=None),
+    ):
+        repeated(draws.receive, BLOCK_STEPS)
+        start = time.process_time()
+        repeated(draws.receive, steps)
+        return (time.process_time() - start) * 1000 / steps
 
 
 def compare(methods: list[str], tasks: int, device: torch.device) -> dict[str, Any]:
     """Time the rivals in turns, and drop the first round. Rates are in one run's steps a second."""
     cells = [(task, seed) for task in list(OPERATIONS)[:tasks] for seed in range(SEEDS)]
-    stacks = [
-        [
-            Trainer(PAPER.replace(task=task, method=method, seed=seed), device)
-            for task, seed in cells
-        ]
-        for method in methods
-    ]
+    configs = [[PAPER.replace(task=t, method=m, seed=seed) for t, seed in cells] for m in methods]
+    stacks = [[Trainer(config, device) for config in stack] for stack in configs]
     members = [member for stack in stacks for member in stack]
     with closing(Helpers(members)) as helpers:
         lanes = [Lane(stack, helpers, new_stream(device)) for stack in stacks]
-        counts = hosts_share(lanes, device)
+        counts = hosts_share(lanes, configs, device)
         rivals = {"baseline": (1, partial(repeated, baseline_step(device)))}
         if len(methods) == 1:
             alone = Trainer(PAPER.replace(method=methods[0]), device)
@@ -135,10 +159,10 @@ def main() -> int:
     missed = [
         f"{name} grows from {few[name]} to {many[name]}"
         for few, many in (rows[0:2], rows[2:4])
-        for name in few.keys() & {"operations_a_step", "waits_an_evaluation"}
+        for name in ("operations_a_step", "waits_an_evaluation")
         if many[name] > few[name]
     ]
-    if (slowest := max(row.get("draw_ms_a_stack", 0) for row in rows)) >= MOST_DRAW_MS:
+    if (slowest := max(row["draw_ms_a_stack"] for row in rows)) >= MOST_DRAW_MS:
         missed.append(f"draws take {slowest} ms a step")
     if missed:
         print(f"Missed: {'; '.join(missed)}.")

@@ -23,6 +23,8 @@ from lihr_utils.runs.jobs import Attempt, Endings, J, Report, attempt, pickled
 ATTEMPTS, LOSSES_TO_WARN = 2, 3
 _OF_THE_GPU = re.compile(r"CUDA (driver|error|unknown|out of memory)|cuDNN error|AcceleratorError")
 _ONE_THREAD = dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"], "1")
+KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**28)}
+"""Without these, glibc hands a step's tensors back to the kernel, and faults them in again."""
 _reports: Any = None
 
 
@@ -95,8 +97,9 @@ class _Worker:
     def submit(self, job: bytes) -> Future[Attempt]:
         if self.executor is None:
             self.reports = get_context("loky").Queue()
+            environment = _ONE_THREAD | KEEP_FREED_MEMORY
             self.executor = loky.ProcessPoolExecutor(
-                1, initializer=_start, initargs=(self.reports, os.getpid()), env=_ONE_THREAD
+                1, initializer=_start, initargs=(self.reports, os.getpid()), env=environment
             )
         try:
             return self.executor.submit(_work, job, self.device)

@@ -1,13 +1,13 @@
 """A stack's randomness: drawn by its members as they would alone, into tensors that stay put."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from lihr_utils.backends.stacking.helpers import Helpers, drawn
+from lihr_utils.backends.stacking.helpers import HOST_DRAWS, Helpers, drawn
 from lihr_utils.methods.step import noise_pieces
 from lihr_utils.randomness import keyed_default_generator, keyed_generator
 from lihr_utils.runs.trainer import Trainer
@@ -62,16 +62,8 @@ class Draws:
 
     def refill(self) -> None:
         """Make the draws of the members' next step. Call it once for each step."""
-        noise: list[Tensor] = []
-        masks: list[Tensor] = []
-        on_host: list[Tensor] = []
-        for name, slot in zip(self.names, self.slots, strict=True):
-            {"noise": noise, "mask": masks}.get(name, on_host).append(slot)
-        if self.from_host is None:
-            names = [name for name in self.names if name not in ("noise", "mask")]
-            self.from_host = _step_by_step(self.helpers.blocks(self.members, names), self.device)
-        for slot, values in zip(on_host, next(self.from_host), strict=True):
-            slot.copy_(values)
+        self.receive()
+        noise, masks = self._slots_of({"noise"}), self._slots_of({"mask"})
         for row, member in enumerate(self.leaders if noise else []):
             generator = keyed_generator(member.seed, "noise", member.step, self.device)
             for slot in noise:
@@ -81,6 +73,17 @@ class Draws:
             with keyed_default_generator(member.seed, "dropout", member.step, self.device):
                 for slot in masks:
                     slot[row] = F.dropout(torch.ones_like(slot[row]), self.dropout)
+
+    def receive(self) -> None:
+        """Fill in the draws that come from the host."""
+        if self.from_host is None:
+            names = [name for name in self.names if name in HOST_DRAWS]
+            self.from_host = _step_by_step(self.helpers.blocks(self.members, names), self.device)
+        for slot, values in zip(self._slots_of(HOST_DRAWS), next(self.from_host), strict=True):
+            slot.copy_(values)
+
+    def _slots_of(self, kinds: Container[str]) -> list[Tensor]:
+        return [slot for name, slot in zip(self.names, self.slots, strict=True) if name in kinds]
 
 
 def _step_by_step(
