@@ -16,13 +16,20 @@
 # %% [markdown]
 # # 5. Out of domain
 #
-# A model that has learnt $a + b \bmod p$ from operands below $p$ is now shown larger ones.
+# A language model has learnt $a + b \bmod p$ from numbers below $p$. Now it is asked about larger ones.
 #
 # **The question:** does LIHR carry it there, and if so, by what means?
 #
+# **The answer:** not with the partners that the paper prints, which never hold a large number. On $a + b$ every such
+# model guesses, and gets 3% right. If partners may also add $p$ to an operand, LIHR-RAND gets 95%, where the paper has 86%.
+# But it has then seen large numbers in training. So we cannot test the paper's Table 6, and give no verdict on it.
+#
 # **What the paper says** (Zhang, Zhang, Liu and Ré, 2025, §3.2 and Table 6). With at least one operand
-# in $[p, 2p)$, every baseline falls to 1% or less on Llama-3.2-1B. LIHR keeps 86% on addition, 91% on
+# from $p$ to $2p - 1$, every baseline falls to 1% or less on Llama-3.2-1B. LIHR keeps 86% on addition, 91% on
 # multiplication and 33% on the quadratic.
+#
+# The results here come from a Llama with two layers of width 64, at $p = 31$.
+# [Notebook 6](06_language_models.ipynb) introduces the model, the prompts and the methods.
 
 # %% tags=["parameters"]
 profile = "small"  # smoke, quick, small, paper, or a YAML file
@@ -35,88 +42,109 @@ fresh_since = 0.0  # runs finished before this POSIX time are trained again
 backend = "local"  # or stack, gpus, slurm: see docs/scaling.md
 
 # %% tags=["plan"]
+import matplotlib.pyplot as plt
 import torch
 
-from lihr_utils.report import language_plots, language_tables
-from lihr_utils.study.accuracies import accuracy_cell
-from lihr_utils.study.study import Study
+import lihr_utils as lihr
 
-study = Study(profile, overrides, train, device, workers, results, fresh_since, backend)
-tasks, seed = study.profile.ood_tasks, study.profile.seeds[0]
+study = lihr.Study(profile, overrides, train, device, workers, results, fresh_since, backend)
+tasks = study.profile.ood_tasks
+print(study)
 
 # %% [markdown]
 # ## Two groups
 #
-# The paper's transformations all reduce their result modulo $p$. So under that **literal** group, no
-# training step ever sees an operand of $p$ or more, whatever the method.
+# LIHR mixes each prompt with a *partner* that has the same answer. The rules that make partners form a *group*.
+# The paper's rules reduce both operands modulo $p$, and we call that the **literal** group.
 #
-# Adding $p$ to an operand keeps the label too. The **lifted** group, which is our addition, does so to
-# each operand half of the time. It *shows* the model large operands, so they are out of domain only
-# for the data, and no longer for the training.
+# Adding $p$ to an operand keeps the answer too. The **lifted** group, which is our addition, does so to
+# each operand half of the time. Here are some partners from each, and how many hold a large operand.
 
 # %%
+generator = torch.Generator().manual_seed(0)
 for group in ("literal", "lifted"):
-    task = study.profile.config(tasks[0], "lihr_rand", seed, group=group).build_task()
-    x, answer = task.train_inputs[:1], task.words[task.train_labels[0]]
-    partners = task.transform(x.repeat(4, 1), torch.Generator().manual_seed(0))
-    print(f"{group}: {task.text(x[0])} {answer} becomes")
-    print(*(f"    {task.text(gx)} {answer}" for gx in partners), sep="\n")
+    config = study.profile.config(tasks[0], "lihr_rand", study.profile.seeds[0], group=group)
+    task = config.build_task()
+    x, answer = task.train_inputs[0], task.words[task.train_labels[0]]
+    partners = task.transform(x.repeat(10_000, 1), generator)
+    large = (partners[:, [0, 2]] >= task.num_classes).any(dim=1)  # the operands are words 0 and 2
+    print(f"{group}: {task.text(x)} {answer} becomes")
+    print(*(f"    {task.text(gx)} {answer}" for gx in partners[:3]), sep="\n")
+    print(f"    {large.double().mean():.0%} of the partners have an operand of p or more.")
 
 # %% [markdown]
+# Our model has one token for each number. Under the literal group, the token for $p + 3$ is never part of an input,
+# so nothing can teach the model that it acts like $3$. No regulariser changes that. Under the lifted group, large
+# operands are outside the data set, but no longer outside the training.
+#
 # ## The experiment
 #
-# Each method with partners runs three times: on the literal group without leaks, on its whole orbit
-# ([notebook 2](02_lihr_training.ipynb) explains the leak), and on the lifted group without leaks. There,
-# a lift of a held-out pair counts as held out. Plain data augmentation, which Table 6 leaves out, is
-# here if the profile has it.
+# Weight decay, sharpness-aware minimisation (SAM) and noise stability optimisation (NSO) use no partners. LIHR-RAND
+# and plain data augmentation run with each group. An arm marked **orbit** may draw any partner, as the paper's
+# algorithm is printed, and so *leaks* held-out pairs into training. The others never see a held-out pair, lifted or not.
 
 # %% tags=["plan"]
-grid = study.grid(tasks, language_tables.ood_arms(study.profile))
-study.run("05", grid)
-study.table("ood_setup", language_tables.setup_table(grid), "The models and their budgets.", grid)
+arms = lihr.experiments.ood_arms(study.profile)
+arms.append(lihr.Arm("lihr_rand", "LIHR-RAND, lifted orbit", group="lifted", partners="orbit"))
+runs = study.runs(tasks, arms)
 
 # %% [markdown]
 # ## Table 6
 #
-# *Out of domain* is every pair in $[0, 2p)^2$ with an operand of $p$ or more, as in the paper. Half of
-# those are lifts of training pairs, which the lifted group shows with their labels. So the harder test
-# is on the lifts *of held-out pairs*. A guess scores $1/p$.
+# As in the paper, *out of domain* means every pair of numbers below $2p$ with an operand of $p$ or more.
 
-# %%
-caption = f"Accuracy in percent. {language_tables.budget_text(grid)}."
-study.table("table_6", language_tables.ood_table(grid), caption, grid)
+# %% tags=["hide-input"]
+scores = lihr.accuracies(runs)
+parts = ["ood_acc", "ood_unshown_acc", "test_acc", "train_acc"]
+scores[parts] *= 100  # in percent, as the paper prints them
+
+keys = ["task", "task_title", "method", "arm"]
+table = lihr.summarize(scores, "ood_acc", by=keys, format="{:.1f}")
+table = table.rename(columns={"mean": "ood_acc", "std": "ood_acc_std"})
+for part in parts[1:]:
+    table[part] = lihr.summarize(scores, part, by=keys)["mean"]
+table = table.merge(lihr.paper_table(6), how="left")
+
+ours = table.ood_acc.map("{:.1f}".format).where(table.ood_acc.notna(), table.text)
+cells = table.assign(cell=ours + (" (" + table.paper_text.str.split(" ±").str[0] + ")").fillna(""))
+shown = cells.pivot(index="arm", columns="task_title", values="cell")
+shown = shown.loc[table.arm.unique(), table.task_title.unique()].rename_axis("Method")
+caption = "Table 6. Accuracy out of domain, in percent: ours (the paper's)."
+study.table("table_6", table.drop(columns=["text", "paper_text"]), caption, runs, shown)
 
 # %% [markdown]
+# A guess is right once in $p = 31$ times, or 3%, and no row without the lifted group does better. With it, a model is about as good
+# on large numbers as on small ones. The paper does not say which of our rows it ran, so its value stands beside each.
+#
 # ## Where the answers are right
 #
-# The training and held-out pairs fill the lower left quarter. The other three are out of domain.
+# Each square below is the whole table of a task, with a dot for each pair $(a, b)$. It is yellow where the model
+# is right. The training and held-out pairs fill the lower left quarter, and the other three quarters are out of domain.
 
 # %%
-for name in tasks:
-    study.figure(f"ood_map_{name}", language_plots.accuracy_maps(grid, name), grid)
+shown_arms = ["Weight decay", "LIHR-RAND, orbit", "LIHR-RAND, lifted", "LIHR-RAND, lifted orbit"]
+first = runs[runs.arm.isin(shown_arms) & (runs.seed == study.profile.seeds[0])]
+answers = lihr.answers(first)
 
-# %% [markdown]
-# ## What we see
-
-# %%
-lihr_arms = [arm for arm in grid.arms if arm.method == "lihr_rand"] or grid.arms
-study.say(
-    *(
-        f"{grid.title(name)}, out of domain, in percent. "
-        + "; ".join(
-            f"{grid.label(name, arm)}: {accuracy_cell(grid.runs(name, arm), 'ood')}"
-            for arm in lihr_arms
-        )
-        + "."
-        for name in tasks
-    )
+shape = len(tasks), first.arm.nunique()
+figure, axes = plt.subplots(
+    *shape, figsize=(10, 2.7 * len(tasks)), layout="constrained", squeeze=False
 )
+for ax, run in zip(axes.flat, first.itertuples(), strict=True):
+    if len(own := answers[answers.id == run.id]):
+        right = own.pivot(index="b", columns="a", values="correct").astype(float)
+        ax.imshow(right, cmap="cividis", vmin=0, vmax=1, origin="lower")
+    ax.axhline(run.p - 0.5, color="white")
+    ax.axvline(run.p - 0.5, color="white")
+    ticks = [0, run.p, 2 * run.p - 1]
+    ax.set(title=f"{run.task_title}\n{run.arm}", xlabel="a", ylabel="b", xticks=ticks, yticks=ticks)
+    ax.grid(False)
+alt = "Maps of the pairs that each model answers rightly. Only the lifted group fills the outer quarters."
+study.figure("ood_maps", figure, first, alt=alt)
 
 # %% [markdown]
-# Our models start from random weights and have one token for each number. Under the literal group, the
-# embedding of $p + 3$ never gets a gradient from an input, so nothing can tie it to that of $3$. No
-# regulariser changes that. The paper does not say how its numbers are tokenised, or whether its
-# transformations ever leave $[0, p)$, so we cannot tell which of the two groups its Table 6 used.
+# Without the lifted group, even a model that knows the whole lower left quarter knows nothing outside it. With the lifted group,
+# the four quarters are near copies of one another, errors included: the model has learnt that $a + p$ is another name for $a$.
 #
 # ## Something to try
 #
@@ -124,6 +152,4 @@ study.say(
 # the notebook again.
 #
 # - `{"text_methods": ["data_aug", "lihr_rand"]}`: does the lifted group need the noise and the mixing?
-# - `{"alpha": 0.2}`: the model then never sees more than a fifth of a large operand. Is that enough?
-#
-# [Notebook 6](06_language_models.ipynb) stays in domain, and adds the graph tasks.
+# - `{"alpha": 0.2}`: a large operand is then never more than a fifth of a mix. Is that enough?

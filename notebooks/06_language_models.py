@@ -16,16 +16,19 @@
 # %% [markdown]
 # # 6. Language models: arithmetic as text, and graphs
 #
-# The same methods and the same loop, now on Llama and Qwen3.
+# **The question:** does LIHR raise the accuracy of a language model, and where does the gain come from?
 #
-# **The question:** does LIHR raise their held-out accuracy, and how much of that is left once no
-# held-out input leaks, and once trivial predictors are counted?
+# **The answer:** on $a + b$ it does, as in the paper: from 73% of all pairs to over 99%. But the gain comes from a leak.
+# LIHR as printed trains on held-out pairs, and plain data augmentation gains as much from them. Without the leak,
+# LIHR-RAND gets 26% of the held-out pairs right, and weight decay 46%.
 #
 # **What the paper says** (Zhang, Zhang, Liu and Ré, 2025, Figures 1b, 2c and 2d, Tables 2 and 5). On
-# arithmetic, the baselines stop near 74% on the symmetric tasks and near 50% on the others. On graphs
-# they leave a wide gap between training and test. Data augmentation adds 16 points on average in Table
-# 2, and LIHR half a point more. The paper trains Llama-3.2-1B from scratch and Qwen3-8B with LoRA, as
-# does our `paper` profile. `small` trains tiny models of both families from scratch, and `quick` a tiny Llama.
+# arithmetic, the baselines stop near 74% where the order of $a$ and $b$ does not matter, and near 50% where it
+# does. On graphs they leave a wide gap between training and test. Data augmentation adds 16 points on average in
+# Table 2, and LIHR half a point more.
+#
+# The paper trains Llama-3.2-1B from scratch and fine-tunes Qwen3-8B. That is our `paper` profile, which we have not
+# run on these tasks. The results here come from models of the same two families with two layers of width 64.
 
 # %% tags=["parameters"]
 profile = "small"  # smoke, quick, small, paper, or a YAML file
@@ -38,154 +41,300 @@ fresh_since = 0.0  # runs finished before this POSIX time are trained again
 backend = "local"  # or stack, gpus, slurm: see docs/scaling.md
 
 # %% tags=["plan"]
+import math
+
+import matplotlib.pyplot as plt
 import pandas as pd
+import seaborn as sns
 import torch
 
 import lihr_utils as lihr
-from lihr_utils.report import language_plots, language_tables
-from lihr_utils.study.grid import Arm
-from lihr_utils.study.paper import paper_tasks
-from lihr_utils.study.study import Study
-from lihr_utils.tasks.audit import leaked_share
-from lihr_utils.tasks.catalogue import task_title
-from lihr_utils.tasks.graphs import QUESTIONS
 
-study = Study(profile, overrides, train, device, workers, results, fresh_since, backend)
-tasks, seed = study.profile.text_tasks, study.profile.seeds[0]
-graphs = [name for name in tasks if name in QUESTIONS]
-arithmetic = [name for name in tasks if name not in QUESTIONS]
+study = lihr.Study(profile, overrides, train, device, workers, results, fresh_since, backend)
+tasks = study.profile.text_tasks
+arithmetic = [name for name in tasks if name.startswith("text_")]
+graphs = [name for name in tasks if name not in arithmetic]
+print(study)
 
 # %% [markdown]
-# ## The prompts
+# ## The prompts and their partners
 #
-# To mix $x$ with $gx$, the two must line up token by token. So numbers have a fixed width, and a graph's
-# nodes are renamed in place: each edge keeps its position, and the question follows the new names. The
-# group of a graph task is every permutation of the nodes. Only the answer carries a loss.
+# A *partner* $gx$ is an input with the same answer as $x$. For arithmetic it is another pair of numbers. For a graph
+# it is the same graph with its nodes renamed, in the question too. LIHR trains on a mix of the two prompts'
+# embeddings, so they must line up token by token: numbers have a fixed width, and each edge keeps its place.
 
 # %%
-built = {name: study.profile.config(name, "lihr_rand", seed).build_task() for name in tasks}
-for task in built.values():
-    row = task.by_length(task.train_inputs)[len(task.train_inputs) // 4]
+seed, generator = study.profile.seeds[0], torch.Generator().manual_seed(0)
+data = {name: study.profile.config(name, "lihr_rand", seed).build_task() for name in tasks}
+
+for task in (data[name] for name in arithmetic[:1] + graphs[:3]):
+    row = task.by_length(task.train_inputs)[len(task.train_inputs) // 4]  # a short prompt
     x, answer = task.train_inputs[row], task.words[task.train_labels[row]]
-    gx = task.transform(x[None], torch.Generator().manual_seed(0))[0]
+    gx = task.transform(x[None], generator)[0]
     print(f" x  {task.text(x)} {answer}\ngx  {task.text(gx)} {answer}\n")
-
-# %% [markdown]
-# Does each transformation keep the label, and how often is a draw from the whole orbit a held-out input?
-
-# %%
-rows = [
-    {
-        "Task": task_title(name),
-        "Labels checked": f"{lihr.check_invariance(task, draws=1):,}",
-        "Orbit draws that are held out": f"{leaked_share(task):.2%}",
-    }
-    for name, task in built.items()
-]
-caption = "A changed label would have raised an error."
-study.table("language_leakage", pd.DataFrame(rows), caption, f"seed {seed}")
 
 # %% [markdown]
 # ## The experiment
 #
-# On arithmetic, each method with partners runs twice: leak-free, and on the whole orbit as the paper's
-# algorithm is written. A graph has so many relabellings that the two are nearly the same distribution,
-# as the table above shows, so graphs get the leak-free run alone.
+# The baselines use no partners. They are weight decay alone, dropout, sharpness-aware minimisation (SAM), noise
+# stability optimisation (NSO) and GrokTransfer, which starts from the embeddings of a smaller network. Data
+# augmentation trains on $gx$ in place of $x$. LIHR-RAND mixes $x$ with a random partner, and LIHR-MAX with the
+# hardest of several; both add noise to the weights.
 #
-# These runs do not stop on grokking. Each uses its whole budget, which is the same for every method.
+# The partners of $x$ form its *orbit*, and some of them are held-out inputs. So on arithmetic each method with
+# partners runs twice. One run draws from the **whole orbit**, as the paper's algorithm is printed, and so *leaks*
+# held-out pairs into training with their answers. The other draws **training inputs** only.
 
 # %% tags=["plan"]
 in_figure_2 = [name for name in graphs if name in ("shortest_distance", "triangle_count")] or graphs
-arms = language_tables.accuracy_arms(study.profile, dropout_on=in_figure_2)
-grid = study.grid(tasks, arms)
-study.run("06", grid)
-study.table("language_setup", language_tables.setup_table(grid), "The models and budgets.", grid)
+
+arms = []
+for method in study.profile.text_methods:
+    own = in_figure_2 if method == "dropout" else tasks  # the paper has dropout in Figure 2 alone
+    arms.append(lihr.Arm(method, only_on=[t for t in own if method in study.profile.methods_on(t)]))
+    if method in ("data_aug", "lihr_rand", "lihr_max"):
+        arms.append(lihr.Arm(method, f"{arms[-1].label}, orbit", arithmetic, partners="orbit"))
+runs = study.runs(tasks, arms)
 
 # %% [markdown]
-# ## The whole curves
+# Every method gets the same number of steps, and is scored at the last. The table's last column says how often a
+# draw from the whole orbit is a held-out input. A graph has so many renamings that this is rare, so graphs get the
+# leak-free run alone.
+
+
+# %% tags=["hide-input"]
+def leak(task: lihr.Task) -> float:
+    partners = task.transform(task.train_inputs.repeat(8, 1), generator)
+    return task.is_held_out(partners).double().mean().item()
+
+
+settings = ["task_title", "model", "p", "batch_size", "lr", "weight_decay", "alpha", "max_steps"]
+setup = runs[runs.method != "data_aug"].groupby("task", sort=False)[settings].first()
+setup["training_inputs"] = [len(task.train_inputs) for task in data.values()]
+setup["held_out_inputs"] = [len(task.test_inputs) for task in data.values()]
+setup["leak"] = [leak(task) for task in data.values()]
+headers = {
+    "task_title": "Task",
+    "model": "Model",
+    "training_inputs": "Training inputs",
+    "batch_size": "Batch",
+    "alpha": "α",
+    "max_steps": "Steps",
+    "leak": "Orbit draws held out",
+}
+shown = setup[list(headers)].rename(columns=headers).reset_index(drop=True)
+formats = {"Batch": "{:.0f}", "α": "{:g}", "Steps": "{:,.0f}", "Orbit draws held out": "{:.1%}"}
+caption = "The settings, as in the paper's Table 3."
+study.table("language_setup", setup, caption, f"inputs of seed {seed}", shown, formats)
+
+# %% [markdown]
+# ## How to score a model
 #
-# A table reads one step of these curves, and another step could give another ranking. On a symmetric
-# task, a model that has only memorised, and ignores the order of $a$ and $b$, scores about 50%: half of the held-out pairs $(a, b)$ have
-# $(b, a)$ in the training set.
-
-# %%
-for kind, names in {"arithmetic": arithmetic, "graph": graphs}.items():
-    if names:
-        study.figure(f"{kind}_curves", language_plots.curves(grid, names, arms), grid)
-
-# %% [markdown]
-# ## Figure 1b
-
-# %%
-if in_figure_1 := [name for name in arithmetic if name in paper_tasks(2)]:
-    study.figure("figure_1b", language_plots.final_accuracy(grid, in_figure_1, table=2), grid)
-
-# %% [markdown]
-# ## Figures 2c and 2d
+# An answer counts if it is exactly right. But on which inputs? Take a *memoriser*: it looks a pair up in the training
+# set, in either order where the order does not matter, and otherwise guesses. On $a + b$ it gets about half of the
+# held-out pairs right, because their mirror images are training pairs. Of **all** pairs it gets three quarters, and on
+# $a - b$ half. Those are the paper's baselines, 74% and 50%, so we infer that the paper scores all pairs.
 #
-# The gap between training and held-out accuracy on graphs, without any partners.
+# We therefore call this *the paper's protocol*: on arithmetic, partners from the whole orbit and accuracy on all
+# pairs; on graphs, held-out accuracy. Each task also gets its best *trivial predictor*, such as the memoriser, which
+# understands nothing. A model has learnt something only as far as it beats that.
 
 # %%
-baselines = [arm for arm in arms if arm.method in ("weight_decay", "dropout", "sam")]
-if graphs and baselines:
-    figure = language_plots.curves(grid, in_figure_2, baselines, training=True)
-    study.figure("figure_2cd", figure, grid)
+scores = lihr.accuracies(runs, trivial=True)
+parts = ["train_acc", "test_acc", "no_twin_acc", "all_acc"]
+scores[parts] *= 100  # in percent, as the paper prints them
+is_text = scores.task.isin(arithmetic)
+scores["accuracy"] = scores.all_acc.where(is_text, scores.test_acc)
+scores["papers_protocol"] = ~(is_text & (scores.partners == "train"))
+scores["name"] = scores.arm.str.removesuffix(", orbit")
+
+trivial = scores[scores.status == "trivial"]
+best = trivial.groupby(["task", "arm"]).accuracy.mean().groupby("task").idxmax()
+scores.loc[scores.set_index(["task", "arm"]).index.isin(best), "name"] = "Best trivial predictor"
+paper = pd.concat([lihr.paper_table(2), lihr.paper_table(5)])
+scores = scores.merge(paper[["task", "method", "paper", "paper_std"]], how="left")
+named = scores[~scores.name.str.startswith("(")]  # without the lesser trivial predictors
 
 # %% [markdown]
+# ## Arithmetic under the paper's protocol (Figure 1b)
+
+
+# %%
+def bars(frame: pd.DataFrame, label: str) -> plt.Figure:
+    """A panel for each task, with a bar for each method's mean and a dot for each seed."""
+    names, panels = list(frame.name.unique()), frame.groupby("task_title", sort=False)
+    figure = plt.figure(figsize=(10, 2.7 * math.ceil(len(panels) / 3)), layout="constrained")
+    for index, (title, own) in enumerate(panels):
+        ax = figure.add_subplot(math.ceil(len(panels) / 3), min(3, len(panels)), index + 1)
+        rows, means = own.name.map(names.index), own.groupby("name").accuracy.mean().reindex(names)
+        colours = [study.palette.get(name, "0.7") for name in names]
+        ax.barh(range(len(names)), means, color=colours, alpha=0.5)
+        ax.plot(own.accuracy, rows, "k.", label="one seed")
+        ax.plot(own.paper, rows, "kD", markerfacecolor="none", label="the paper")
+        ax.set_yticks(range(len(names)), names if index % 3 == 0 else [""] * len(names))
+        ax.set(title=title, xlabel=label, xlim=(0, 104), ylim=(len(names) - 0.4, -0.6))
+    figure.legend(*ax.get_legend_handles_labels(), loc="outside lower center", ncols=2)
+    return figure
+
+
+if arithmetic:
+    own = named[named.papers_protocol & named.task.isin(arithmetic)]
+    alt = "Accuracy on all pairs for each method and arithmetic task, beside the paper's."
+    study.figure(
+        "figure_1b", bars(own, "% right, of all pairs"), runs[runs.id.isin(own.id)], alt=alt
+    )
+
+# %% [markdown]
+# A bar is the mean of three seeds, and a diamond is the paper's value. The top bar is the memoriser.
+#
 # ## Tables 2 and 5
 #
-# Accuracy is exact match, read three ways.
-#
-# - **Held-out** is the usual one.
-# - **No twin** leaves out the held-out pairs whose mirror image is a training pair, on the symmetric
-#   tasks, and the graphs that are isomorphic to a training graph.
-# - **All inputs** counts the training set too. Compare the *memoriser* there with the paper's baselines.
-#   We infer from the match that the paper scores all pairs; it does not say so.
-#
-# The rows in brackets are predictors that understand nothing. A model has learnt something only as far
-# as it beats them.
+# The same numbers, with the graph tasks. The files behind these tables also hold the standard deviations over the
+# seeds, the leak-free runs, and each way of scoring.
 
-# %%
+
+# %% tags=["hide-input"]
+def wide(frame: pd.DataFrame, column: str, with_paper: bool = False) -> pd.DataFrame:
+    """A row for each method and a column for each task."""
+    cells = lihr.summarize(frame, column, by=["name", "task_title"], format="{:.0f}")
+    cells["text"] = cells["mean"].map("{:.1f}".format).where(cells["mean"].notna(), cells.text)
+    if with_paper:
+        theirs = frame.groupby(["name", "task_title"], sort=False).paper.first().to_numpy()
+        cells["text"] += ["" if pd.isna(value) else f" ({value:.1f})" for value in theirs]
+    table = cells.pivot(index="name", columns="task_title", values="text")
+    return table.loc[frame.name.unique(), frame.task_title.unique()].rename_axis("Method")
+
+
+def numbers(frame: pd.DataFrame) -> pd.DataFrame:
+    """The mean and standard deviation of each accuracy, left empty if a seed is missing."""
+    described = ["task_title", "method", "partners", "papers_protocol", "paper", "paper_std"]
+    table = frame.groupby(["task", "arm"], sort=False)[described].first().reset_index()
+    for part in ("accuracy", *parts):
+        table[[part, f"{part}_std"]] = lihr.summarize(frame, part)[["mean", "std"]]
+    return table
+
+
 for number in (2, 5):
-    names = [name for name in paper_tasks(number) if name in tasks] or paper_tasks(number)
-    shown = study.grid(names, arms)
-    caption = (
-        f"Accuracy in percent, beside the paper's Table {number}, which is from far larger models. "
-        f"{language_tables.budget_text(shown)}."
-    )
-    study.table(f"table_{number}", language_tables.accuracy_table(shown, number), caption, shown)
+    names = set(lihr.paper_table(number).task)
+    own = named[named.task.isin(names) & named.papers_protocol & (named.method != "dropout")]
+    if len(own):
+        caption = (
+            f"Table {number}. Accuracy in percent under the paper's protocol: ours (the paper's)."
+        )
+        shown, full = (
+            wide(own, "accuracy", with_paper=True),
+            numbers(scores[scores.task.isin(names)]),
+        )
+        study.table(f"table_{number}", full, caption, runs[runs.task.isin(names)], shown)
 
 # %% [markdown]
-# ## What we see
+# A dash marks a method that the paper does not run on that task.
+#
+# ## Without the leak
+#
+# Now the stricter test, which is ours: partners from the training set only, and accuracy on the held-out pairs.
 
 # %%
-compared = [Arm("weight_decay"), Arm("lihr_rand")]
-study.say(*(language_tables.finding(grid, name, compared) for name in tasks))
+if arithmetic:
+    own = named[named.task.isin(arithmetic) & (named.partners != "orbit")]
+    caption = "Held-out accuracy in percent, when no held-out pair is seen in training."
+    study.table("leak_free", numbers(own), caption, runs, wide(own, "test_acc"))
 
 # %% [markdown]
-# In the committed runs of `small`:
+# On $a + b$ no method beats the memoriser.
 #
-# - **On graphs, partners help,** as the paper says. The gain is large on node degree. On triangles it only brings the
-#   model level with a trivial predictor, and on flow and cycles no model beats the best one.
-# - **On arithmetic, LIHR does not help at this budget.** Our baselines solve $a + b$ and $a \times b$, where the
-#   paper's stop near 74%, and LIHR is still learning them. So its average over Table 2 is a gain on graphs
-#   against a loss here. [Notebook 11](11_claims.ipynb) gives both.
-# - **The leak matters on the quadratics.** Augmentation solves them only if it may draw held-out pairs. On the four basic
-#   operations, the leaking runs are behind instead: they have more pairs to fit, and have not fitted them yet.
-# - **LIHR-MAX stays near chance on the four basic operations,** even on its training set. The same code matches
-#   the formula in our tests, and here it does fit the quadratics' training pairs. We suspect the paper's α of 0.5, at which the
-#   worst of several mixtures is too hard for so small a model ([what we tried](../docs/deviations.md#reduced-language-models)).
+# A table reads one step of training. The curves show whether another step would tell another story.
+
+# %%
+compared = ["Weight decay", "Data augmentation, orbit", "LIHR-RAND, orbit", "LIHR-RAND"]
+curves = lihr.curves(runs[runs.task.isin(arithmetic) & runs.arm.isin(compared)])
+if len(curves):
+    grid = sns.relplot(
+        curves[curves.split == "test"],
+        kind="line",
+        x="step",
+        y="accuracy",
+        hue="arm",
+        style="arm",
+        dashes={arm: (3, 1.5) if arm.endswith("orbit") else "" for arm in compared},
+        palette=study.palette,
+        units="seed",
+        estimator=None,
+        col="task_title",
+        col_wrap=min(3, len(arithmetic)),
+        height=2.5,
+        aspect=1.1,
+    )
+    grid.set_titles("{col_name}").set_ylabels("held-out accuracy").legend.set_title("")
+    alt = "Held-out accuracy over training on each arithmetic task, with and without the leak."
+    study.figure("arithmetic_curves", grid, runs, alt=alt)
+
+# %% [markdown]
+# Each line is one seed. The dashed ones train on the very pairs that they are tested on.
 #
-# None of this is at the paper's size, where the models have about ten thousand times the weights.
+# ## The quadratics, with a larger α
+#
+# At $\alpha = 0.5$ a held-out pair is never more than half of an input. Here it gets a larger share.
+
+# %% tags=["plan"]
+quadratics = [name for name in arithmetic if "quad" in name]
+nearer = lihr.Arm("lihr_rand", "LIHR-RAND, orbit, α = 0.8", partners="orbit", alpha=0.8)
+mostly_partner = study.runs(quadratics, [nearer])
+
+# %%
+if quadratics:
+    others = runs.task.isin(quadratics) & runs.arm.isin(
+        ["LIHR-RAND, orbit", "Data augmentation, orbit"]
+    )
+    own = pd.concat([runs[others], mostly_partner]).sort_values("alpha", kind="stable")
+    own = own.assign(percent=100 * own.test_acc)
+    by_alpha = lihr.summarize(own, "percent", by=["task_title", "method", "alpha"], format="{:.1f}")
+    shown = by_alpha.pivot(index="alpha", columns="task_title", values="text").rename_axis("α")
+    caption = "Held-out accuracy in percent, with partners from the whole orbit. α = 1 is data augmentation."
+    study.table("quadratics_by_alpha", by_alpha, caption, own, shown)
+
+# %% [markdown]
+# At $\alpha = 1$ the model trains on the partner alone.
+#
+# ## Graphs (Figures 2c and 2d)
+
+# %%
+if graphs:
+    figure, axes = plt.subplots(
+        1, len(in_figure_2), figsize=(10, 3.6), layout="constrained", squeeze=False
+    )
+    baselines = runs[runs.method.isin(["weight_decay", "dropout", "sam"])]
+    for ax, name in zip(axes[0], in_figure_2, strict=True):
+        lihr.plot_curves(baselines[baselines.task == name], splits=("train", "test"), ax=ax)
+        ax.get_legend().set_visible(name == in_figure_2[-1])
+    alt = "Training and held-out accuracy of the baselines on graph tasks, with a gap between them."
+    study.figure("figure_2cd", figure, baselines[baselines.task.isin(in_figure_2)], alt=alt)
+
+# %% [markdown]
+# Dashed lines are training accuracy, and solid ones held-out accuracy. On triangles the baselines memorise their 250 graphs,
+# and end 71 points lower on new ones; the paper's gap is 43. On distance our gap is 9 points and the paper's 29.
+# As in the paper, dropout and SAM do little to close either.
+
+# %%
+if graphs:
+    own = named[named.task.isin(graphs) & (named.method != "dropout")]
+    alt = "Held-out accuracy for each method and graph task, beside the paper's."
+    figure = bars(own, "% right, of held-out inputs")
+    study.figure("graph_accuracy", figure, runs[runs.task.isin(graphs)], alt=alt)
+
+# %% [markdown]
+# Renaming the nodes helps on all five tasks, and here nothing leaks: node degree rises from 54% to 82%. LIHR adds nothing to
+# plain augmentation. But these small models are far from the paper's. Only on distance and degree do they clearly beat a trivial predictor,
+# and except on cycles the methods with partners stop short of 95% on their own training graphs. So the graph tasks give no verdict on the paper.
 #
 # ## Something to try
 #
 # In the first cell, set `profile = "quick"`, which trains in minutes. Then change `overrides`, and run
 # the notebook again.
 #
-# - `{"max_steps": 1500}`: does the ranking hold at a later step?
-# - `{"init_std": 0.05}`: the noise is then small beside the weights. Does the ranking change?
-# - `{"text_tasks": ["max_flow"]}`: can any method beat min(deg s, deg t)?
+# - `{"init_std": 0.02}`: the usual start for a large model is a very small one for this model. Does weight decay still only memorise?
+# - `{"max_steps": 4000}`: does LIHR without the leak catch up with weight decay?
+# - `{"text_tasks": ["max_flow"]}`: can any method beat the smaller of the two nodes' degrees?
 # - `{"model": "qwen3"}`, or the name of any causal language model on the Hugging Face Hub, with
 #   `"lora_rank": 8`. A pretrained model is far slower; the notebook prints an estimate first.
 #

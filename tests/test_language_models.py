@@ -15,7 +15,7 @@ from lihr_utils.runs.building import initial_model
 from lihr_utils.runs.sizing import memory_needed, model_size
 from lihr_utils.runs.subject import Subject
 from lihr_utils.runs.trainer import Trainer
-from lihr_utils.study.accuracies import accuracy_map, of_run
+from lihr_utils.study.accuracies import of_run
 
 CPU = torch.device("cpu")
 GPT2 = {"model_type": "gpt2", "n_embd": 16, "n_layer": 2, "n_head": 2}
@@ -140,7 +140,8 @@ def test_a_stored_run_opens_with_its_model_and_its_answers(tmp_path):
     a, b = torch.meshgrid(torch.arange(14), torch.arange(14), indexing="ij")
     rows = torch.stack([a, torch.full_like(a, 14), b, torch.full_like(a, 15)], dim=-1)
     right = lm(rows.flatten(0, 1)).logits[:, -1].argmax(dim=1).view(14, 14) == (a + b) % 7
-    assert torch.equal(accuracy_map([run]), right.float())
+    answers = lihr.answers([run]).pivot(index="a", columns="b", values="correct")
+    assert answers.to_numpy().tolist() == right.tolist()
     held_out = set(map(tuple, task.test_inputs[:, ::2].tolist()))
     parts = {
         "all": lambda a, b: max(a, b) < 7,

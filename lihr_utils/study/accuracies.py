@@ -1,15 +1,13 @@
 """A language model's accuracies at its last step, from the answers that its record holds."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import lru_cache
-from statistics import fmean
 
 import pandas as pd
 import torch
 from torch import Tensor
 
-from lihr_utils.report.summaries import each_seed, spread
 from lihr_utils.runs.formats import unpack_bits
 from lihr_utils.runs.run import Run
 from lihr_utils.study.frames import Runs, to_frame
@@ -19,7 +17,6 @@ from lihr_utils.tasks.text import TextArithmetic
 from lihr_utils.tasks.trivial import trivial_predictions
 
 Accuracies = dict[str, float]
-
 
 _PARTS = ["no_twin", "all", "ood", "ood_unshown"]
 
@@ -44,7 +41,7 @@ def accuracies(runs: Runs, trivial: bool = False) -> pd.DataFrame:
         | {f"{part}_acc": share for part, share in scores.items()}
         for row in frame.drop_duplicates(["profile", "task", "seed"]).to_dict("records")
         if row["run"].config
-        for predictor, (scores,) in of_trivial_predictors([row["run"].config.build_task()]).items()
+        for predictor, scores in _of_trivial_predictors(row["run"].config.build_task()).items()
     ]
     return pd.DataFrame([*rows, *frame.to_dict("records")], columns=frame.columns)
 
@@ -96,49 +93,11 @@ def of_run(run: Run) -> Accuracies | None:
     return _shares(run.config.build_task(), correct) if run.config and correct else None
 
 
-def of_trivial_predictors(tasks: Sequence[Task]) -> dict[str, list[Accuracies]]:
-    """Score each predictor on each of these splits of one task."""
-    scores: dict[str, list[Accuracies]] = {}
-    for task in tasks:
-        for name, correct in _trivially_correct(task).items():
-            scores.setdefault(name, []).append(_shares(task, correct))
-    return scores
-
-
-def best_trivial(tasks: Sequence[Task]) -> float:
-    """Return the best predictor's held-out accuracy, as a mean over these splits."""
-    return max(fmean(s["test"] for s in each) for each in of_trivial_predictors(tasks).values())
-
-
 @lru_cache(maxsize=64)
-def _trivially_correct(task: Task) -> dict[str, dict[str, Tensor]]:
+def _of_trivial_predictors(task: Task) -> dict[str, Accuracies]:
     labels, size = torch.cat([task.train_labels, task.test_labels]), len(task.train_labels)
+    right = {name: predicted == labels for name, predicted in trivial_predictions(task).items()}
     return {
-        name: {"train": (predicted == labels)[:size], "test": (predicted == labels)[size:]}
-        for name, predicted in trivial_predictions(task).items()
+        name: _shares(task, {"train": own[:size], "test": own[size:]})
+        for name, own in right.items()
     }
-
-
-def percent(shares: Sequence[float]) -> str:
-    return "—" if any(map(math.isnan, shares)) else spread([100 * share for share in shares], 1)
-
-
-def accuracy_cell(runs: Sequence[Run], part: str) -> str:
-    """Give mean ± standard deviation in percent, or each seed if one has no result."""
-    found = [of_run(run) for run in runs]
-    if all(found):
-        return percent([each[part] for each in found if each])
-    pairs = zip(runs, found, strict=True)
-    return each_seed([percent([each[part]]) if each else run.status for run, each in pairs])
-
-
-def accuracy_map(runs: Sequence[Run]) -> Tensor | None:
-    """Return the share of the runs that is right at each (a, b) in [0, 2p)², NaN if undefined."""
-    maps = []
-    for run in runs:
-        if run.config and (correct := correct_answers(run)):
-            task = run.config.build_task()
-            maps.append(torch.full((2 * task.num_classes,) * 2, math.nan))
-            for name, (inputs, _) in task.splits.items():
-                maps[-1][inputs[:, 0], inputs[:, 2]] = correct[name].float()
-    return torch.stack(maps).mean(dim=0) if maps else None
