@@ -68,19 +68,23 @@ def baseline_step(device: torch.device) -> Callable[[], None]:
 
 
 def milliseconds(
-    steps: dict[str, Callable[[], None]], device: torch.device, threads: int, rounds: int = ROUNDS
+    steps: dict[str, Callable[[], None]],
+    device: torch.device,
+    threads: int,
+    rounds: int = ROUNDS,
+    clock: Callable[[], float] = time.perf_counter,
 ) -> dict[str, float]:
     """Time the steps in turns, so that a slow spell hits all of them; drop the first round."""
     torch.set_num_threads(threads)
     times: dict[str, list[float]] = {name: [] for name in steps}
     for _ in range(rounds + 1):
         for name, step in steps.items():
-            start = time.perf_counter()
+            start = clock()
             for _ in range(STEPS_A_ROUND):
                 step()
             if device.type == "cuda":
                 torch.cuda.synchronize(device)
-            times[name].append((time.perf_counter() - start) * 1000 / STEPS_A_ROUND)
+            times[name].append((clock() - start) * 1000 / STEPS_A_ROUND)
     return {name: statistics.median(each[1:]) for name, each in times.items()}
 
 

@@ -57,6 +57,12 @@ def is_finite_number(value: Any) -> bool:
     return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
 
 
+def mixing_share(alpha: Any) -> float:
+    if not is_finite_number(alpha) or not 0 <= alpha <= 1:
+        raise ValueError(f"alpha={alpha!r}: must be a number in [0, 1].")
+    return float(alpha)
+
+
 def positive_number(field: str, value: Any, or_zero: bool = False) -> None:
     if not is_finite_number(value) or value < 0 or (value == 0 and not or_zero):
         allowed = "of at least 0" if or_zero else "above 0"

@@ -1,16 +1,18 @@
-"""LIHR-RAND as a drop-in for `transformers.Trainer`."""
+"""LIHR as a drop-in for `transformers.Trainer`."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Any
 
 from torch import Tensor, nn
-from transformers import Trainer
+from transformers import DataCollatorWithFlattening, Trainer
 
 from lihr_utils.randomness import keyed_generator
 from lihr_utils.standalone.examples import Example, is_indexed, read_examples
-from lihr_utils.standalone.loop import LIHR
-from lihr_utils.standalone.partners import Transform, row_key
+from lihr_utils.standalone.hardest import Losses
+from lihr_utils.standalone.loop import LIHR, check_model
+from lihr_utils.standalone.partners import row_key
+from lihr_utils.transforms import Transform, input_name, packed_rows
 
 AUDITED_EXAMPLES = 10_000
 
@@ -31,8 +33,13 @@ class LIHRTrainer(Trainer):
         sigma: float = 0.01,
         held_out: Iterable[Any] | None = None,
         label: Callable[[Tensor], Any] | None = None,
+        batched: bool = False,
+        candidates: int = 1,
+        losses: Losses | None = None,
         **named: Any,
     ) -> None:
+        if (model := arguments[0] if arguments else named.get("model")) is not None:
+            check_model(model)
         super().__init__(*arguments, **named)
         if self.is_fsdp_enabled or self.is_deepspeed_enabled or self.args.n_gpu > 1:
             raise ValueError(
@@ -42,11 +49,22 @@ class LIHRTrainer(Trainer):
             )
         if self.model_init is not None:
             raise ValueError("LIHRTrainer takes a model, and no model_init.")
+        if isinstance(self.data_collator, DataCollatorWithFlattening):
+            raise packed_rows()  # it may leave no mark of that in a batch
         assert self.model is not None
-        self._input_name: str = getattr(self.model, "main_input_name", "input_ids")
+        self._input_name = input_name(self.model)
         others = self._evaluation_examples() if held_out is None else held_out
         self._regularise: LIHR = LIHR(
-            self.model, transform, alpha, sigma, held_out=others, label=label, seed=self.args.seed
+            self.model,
+            transform,
+            alpha,
+            sigma,
+            held_out=others,
+            label=label,
+            seed=self.args.seed,
+            batched=batched,
+            candidates=candidates,
+            losses=losses,
         )
         if alpha > 0:
             generator = keyed_generator(self.args.seed, "audit")
