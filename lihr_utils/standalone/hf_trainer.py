@@ -52,7 +52,7 @@ class LIHRTrainer(Trainer):
         if isinstance(self.data_collator, DataCollatorWithFlattening):
             raise packed_rows()  # it may leave no mark of that in a batch
         assert self.model is not None
-        self._input_name = input_name(self.model)
+        self._input_name: str = input_name(self.model)
         others = self._evaluation_examples() if held_out is None else held_out
         self._regularise: LIHR = LIHR(
             self.model,
