@@ -11,7 +11,6 @@ import pandas as pd
 
 from lihr_utils.backends import Backend
 from lihr_utils.checks import known_name, unknown_name, whole_number
-from lihr_utils.report.summaries import last_step
 from lihr_utils.runs.curve import METRICS
 from lihr_utils.runs.measures import BUILT_IN, Measure
 from lihr_utils.runs.notes import failures
@@ -22,14 +21,11 @@ from lihr_utils.runs.sizing import memory_needed
 from lihr_utils.runs.store import Store
 from lihr_utils.runs.stored_values import Measurement, MeasuringJob
 from lihr_utils.study.frames import NAMES, NOT_RUN
-from lihr_utils.study.grid import seeds_text
 
 Steps = str | int | Iterable[int] | None
 """The name of a column that holds a step for each run, or steps for all of them."""
 
 GO_AHEAD = "To go ahead, run `study.train = True`, and then this cell again."
-WHY_EMPTY = "why_empty"
-_RUN_COLUMNS = ("method", "seed", "lr", "weight_decay")
 _MEMORY_IN_TRAINING_STEPS = 8
 _SETTLING_JOBS = 3
 """Jobs for each worker, after which their pace says more than the time that starting took."""
@@ -154,81 +150,3 @@ def _found(run: Run, measurement: Measurement | None, store: Store) -> dict[str,
         row |= {"replicate": found["replicate"], "hardware": found["machine"]["hardware"]}
         row |= found["values"]
     return row
-
-
-class Measured:
-    """`frame` has a row for each stored measurement: its run's state there, settings and values."""
-
-    def __init__(self, wanted: Sequence[Measurement], store: Store) -> None:
-        self.wanted = wanted
-        rows: list[dict[str, Any]] = []
-        for each in wanted:
-            if each.path and (found := each.find(store)):
-                history = each.run.history
-                row = {"run": each.run.id, "step": each.step, "file": each.path.as_posix()}
-                row |= {name: each.run.settings[name] for name in _RUN_COLUMNS}
-                row |= dict.fromkeys(METRICS, math.nan)
-                for scores in history[history["step"] == each.step].to_dict("records"):
-                    row |= scores
-                row |= {"replicate": found["replicate"], "hardware": found["machine"]["hardware"]}
-                rows.append(row | each.settings | found["values"])
-        settings = dict.fromkeys(name for each in wanted for name in each.settings)
-        always = [
-            "run",
-            "step",
-            "file",
-            *_RUN_COLUMNS,
-            *METRICS,
-            "replicate",
-            "hardware",
-            *settings,
-        ]
-        self.frame = pd.DataFrame(rows, columns=None if rows else always)
-        self.frame.attrs[WHY_EMPTY] = "none left" if rows else _why_absent(wanted)
-
-    def where(self, **values: Any) -> pd.DataFrame:
-        frame = self.frame
-        for name, value in values.items():
-            frame = frame[frame[name] == value]
-        return _explained(frame, self.wanted)
-
-    def of(self, some: Sequence[Measurement]) -> pd.DataFrame:
-        files = [each.path.as_posix() for each in some if each.path]
-        return _explained(self.frame[self.frame["file"].isin(files)], some)
-
-    def provenance(self) -> str:
-        """Name the seeds and the hardware, and own up to anything that is missing."""
-        parts = [seeds_text(sorted({each.run.settings["seed"] for each in self.wanted}))]
-        if self.frame.empty:
-            return f"{parts[0]}; {_why_absent(self.wanted)}"
-        parts.append(f"measured on {' and '.join(sorted(set(self.frame['hardware'])))}")
-        diverged = sum(each.run.status == "diverged" for each in self.wanted)
-        counts = {
-            "not run": len(self.wanted) - len(self.frame) - diverged,
-            "lost to diverged runs": diverged,
-            "made on retrained weights that depart from the record": self.frame["replicate"].sum(),
-        }
-        total = len(self.wanted)
-        parts += [f"{n} of {total} measurements {what}" for what, n in counts.items() if n]
-        return "; ".join(parts)
-
-
-def _why_absent(wanted: Sequence[Measurement]) -> str:
-    reasons = {"diverged" if each.run.status == "diverged" else NOT_RUN for each in wanted}
-    return " or ".join(sorted(reasons)) or "never reached"
-
-
-def _explained(frame: pd.DataFrame, wanted: Sequence[Measurement]) -> pd.DataFrame:
-    frame.attrs[WHY_EMPTY] = _why_absent(wanted)
-    return frame
-
-
-def why_empty(frame: pd.DataFrame) -> str:
-    """Say what stands in the place of an empty selection of measurements."""
-    return str(frame.attrs.get(WHY_EMPTY, "none left"))
-
-
-def checkpoint_steps(run: Run, every: int) -> list[int]:
-    """List the multiples of `every` that a run has passed, and its last step."""
-    last = last_step(run) if run.record else 0
-    return [*range(0, last, every), last]

@@ -7,7 +7,6 @@ from statistics import fmean, stdev
 
 from scipy.special import bdtr, stdtrit
 
-from lihr_utils.report.summaries import NOT_RUN, last_step
 from lihr_utils.runs.curve import GROKKED
 from lihr_utils.runs.run import Run
 from lihr_utils.study.correlation import LEVEL
@@ -110,7 +109,8 @@ def steps_bounds(run: Run, accuracy: float = GROKKED, split: str = "test") -> Bo
     """A run that diverged on the way would not have got there within its budget either."""
     if (steps := run.steps_to(accuracy, split)) is not None:
         return steps, steps
-    return run.settings["max_steps"] if run.status == "diverged" else last_step(run), math.inf
+    diverged = run.status == "diverged"
+    return run.settings["max_steps"] if diverged else run.record["outcome"]["steps"], math.inf
 
 
 def ratio(steps: Sequence[Sequence[tuple[Bounds, Bounds]]]) -> Finding:
@@ -158,9 +158,4 @@ def signed(pattern: str) -> Callable[[float], str]:
     return lambda value: pattern.replace(":", ":z").format(value).replace("-", "−")
 
 
-PERCENT, TIMES = signed("{:.0%}"), signed("{:.1f}×")
-
-
-def saving_cell(runs: Sequence[Run], others: Sequence[Run]) -> str:
-    stored = runs and others and all(run.record for run in [*runs, *others])
-    return saving([(runs, others)]).text(PERCENT) if stored else NOT_RUN
+PERCENT = signed("{:.0%}")

@@ -13,8 +13,6 @@ NOTHING_RUN = f"{NOT_RUN} at all"
 
 def by_profile(origin: Origin, default: str) -> dict[str, str]:
     """Describe the runs and measurements of each profile that has a part in these frames."""
-    if hasattr(origin, "provenance"):  # OLD
-        return {default: origin.provenance()}  # OLD
     if isinstance(origin, str):
         return {default: origin}
     frames = [origin] if isinstance(origin, pd.DataFrame) else list(origin)

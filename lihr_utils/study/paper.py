@@ -33,11 +33,6 @@ def paper_tasks(table: int) -> list[str]:
     return list(dict.fromkeys(task for number, task, *_ in _rows() if number == table))
 
 
-def tabled_tasks(method: str, *besides: str) -> list[str]:
-    """List the tasks on which Table 4 has a method, and any others that are given."""
-    return [*besides, *(task for task in paper_tasks(4) if paper_mean(4, task, method))]
-
-
 def paper_cell(table: int, task: str, method: str, alpha: float | None = None) -> str:
     row = _rows().get((table, task, method, alpha))
     if row is None:

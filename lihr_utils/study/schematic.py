@@ -3,15 +3,12 @@
 from typing import Any
 
 import numpy as np
-import torch
 from matplotlib.axes import Axes
-from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
-from matplotlib.patches import Circle, Patch
+from matplotlib.patches import Circle
 
 from lihr_utils.study.style import colour, panels, styled
-from lihr_utils.tasks.modular import OPERATIONS, orbit
+from lihr_utils.tasks.modular import orbit
 
 ACCENT, SHADE, INK = colour("lihr_rand"), "#CFE8F5", "#333333"
 
@@ -19,32 +16,6 @@ ACCENT, SHADE, INK = colour("lihr_rand"), "#CFE8F5", "#333333"
 def _example(p: int) -> tuple[int, int]:
     """An input off the diagonals, where the quadratics' orbits would collapse."""
     return 2, 5 % p or 1
-
-
-@styled
-def orbits(p: int) -> Figure:
-    """For each task, one input, its orbit, and all the inputs that share its label."""
-    figure, all_axes = panels(len(OPERATIONS), height=3.4)
-    a, b = _example(p)
-    rows, columns = torch.meshgrid(torch.arange(p), torch.arange(p), indexing="ij")
-    for axes, (name, operation) in zip(all_axes, OPERATIONS.items(), strict=True):
-        labels = operation.value(rows, columns, p) % p
-        same = (labels == labels[a, b]) & (columns >= operation.smallest_b)
-        reached = sorted(set(orbit(name, p, a, b)))
-        axes.imshow(same.T.numpy(), origin="lower", cmap=ListedColormap(["#F7F7F7", SHADE]))
-        axes.plot(*zip(*reached, strict=True), "o", color=ACCENT, ms=80 / p)
-        axes.plot(a, b, "o", mfc="none", mec=INK, mew=1.5, ms=150 / p)
-        ticks = range(0, p, max(1, p // 4))
-        title = f"{operation.formula}: {len(reached)} of {int(same.sum())}"
-        axes.set(title=title, xlabel="a", ylabel="b", xticks=ticks, yticks=ticks)
-    keys = [
-        Line2D([], [], marker="o", ls="", mfc="none", mec=INK, ms=10, label=f"x = ({a}, {b})"),
-        Line2D([], [], marker="o", ls="", color=ACCENT, label="its orbit"),
-        Patch(color=SHADE, label="inputs with its label"),
-    ]
-    figure.suptitle(f"How many of the inputs with the label of x its orbit reaches (mod {p})")
-    figure.legend(handles=keys, loc="outside lower center", ncols=3)
-    return figure
 
 
 @styled
@@ -100,6 +71,3 @@ def _noisy_gradients(axes: Axes) -> None:
     _note(axes, "W", clean, (-12, 9))
     _note(axes, "W + U", noisy, (-14, -14))
     axes.set_title("2. Take the gradient at W + U, and update W")
-
-
-method = plot_schematic  # OLD

@@ -16,7 +16,6 @@ from lihr_utils.checks import known_name
 from lihr_utils.files import write_atomically
 from lihr_utils.models.catalogue import is_pretrained
 from lihr_utils.profiles import load_profile
-from lihr_utils.report.old_study import OldMethods  # OLD
 from lihr_utils.runs.building import architecture
 from lihr_utils.runs.config import RunConfig
 from lihr_utils.runs.measures import Measure
@@ -39,7 +38,7 @@ from lihr_utils.tasks.task import Task
 UNASKED_SECONDS = 20 * 60
 
 
-class Study(OldMethods):
+class Study:
     """Experiments at the sizes of a profile, and a place for their figures and tables.
 
     The arguments are those of a notebook's `parameters` cell. `train` is True, False, or "auto",
@@ -185,8 +184,6 @@ class Study(OldMethods):
         of `runs`; or at `every` multiple of a step and the last. Each of `variants` adds to the
         settings. A row's `status` is "measured", "not run", "diverged" or "never reached".
         """
-        if isinstance(measure, str) and measure[:1].isdigit():  # OLD
-            return self._old_measure(runs)  # OLD
         each = [settings | dict(variant) for variant in ([{}] if variants is None else variants)]
         gathering = Gathering(measure, to_frame(runs), at, every, each, columns)
         asks = not (stored_only or self._only_looks)

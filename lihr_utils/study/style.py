@@ -32,7 +32,6 @@ OTHER_COLOUR = "#AA4499"
 NOISE_ALONE, RANDOM_PARTNERS = "#33BBEE", "#0077BB"
 SPARE_COLOURS = ["#EE7733", "#009988", "#AA4499", "#CC3311", "#6699CC", "#997700", "#EE3377"]
 INK = "#444444"
-PARTNER_LINES = {"train": "-", "orbit": "--"}
 
 _DPI = 120
 _RC: dict[Any, Any] = {

@@ -1,1 +1,0 @@
-"""Tables, figures and the paper's values, for the notebooks."""
