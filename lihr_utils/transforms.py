@@ -93,7 +93,7 @@ def transformed(
     if partners[name].is_floating_point() and not inputs.is_floating_point():
         raise ValueError(
             f"transform returned {partners[name].dtype} for inputs of {inputs.dtype}: it must "
-            f"return token ids. {IF_IMAGES}"
+            f"return a tensor of token ids. {IF_IMAGES}"
         )
     return partners
 

@@ -181,7 +181,7 @@ def test_a_resumed_trainer_ends_as_an_uninterrupted_one(tmp_path):
         (lambda x, g: x[1:], {}, "changes a length"),
         (lambda x, g: x.flip(0), {}, "altered a token that carries the loss"),
         (lambda x, g: "text", {}, "returned a str"),
-        (lambda x, g: x / 1, {}, "must return token ids"),
+        (lambda x, g: x / 1, {}, "tensor of token ids"),
         (reverse_prompt, {"label": lambda x: x[0]}, "has label 3, but it became"),
     ],
 )
@@ -515,6 +515,19 @@ def test_a_swapped_sentence_pair_gets_its_own_token_types(bert, named):
     with lihr.LIHR(bert, swap_sentences, 1, 0, **named)(batch):
         found = bert(**batch).logits
     torch.testing.assert_close(found, bert(**encoded([pair[::-1] for pair in PAIRS])).logits)
+
+
+def test_a_task_takes_the_ids_of_a_transform_that_returns_a_mapping():
+    x, y = encoded(PAIRS)["input_ids"], torch.tensor([0, 1, 0])
+    splits = {
+        "train_inputs": x[:2],
+        "train_labels": y[:2],
+        "test_inputs": x[2:],
+        "test_labels": y[2:],
+    }
+    task = lihr.Task(name="pairs", transform=swap_sentences, padding=0, **splits)
+    swapped = encoded([pair[::-1] for pair in PAIRS])["input_ids"]
+    assert torch.equal(task.transformed(x, torch.Generator()), swapped)
 
 
 def test_token_types_that_would_go_stale_are_refused_and_no_others(bert):

@@ -5,19 +5,18 @@ import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from lihr_utils.checks import whole_number
 from lihr_utils.randomness import keyed_generator
+from lihr_utils.transforms import Transform, transformed
 
 MAX_LENGTH = 256
 MAX_VOCABULARY = 100_000
 UNKNOWN = -1
 
-Transform = Callable[[Tensor, torch.Generator], Tensor]
 Split = tuple[Tensor, Tensor]
 
 
@@ -184,15 +183,7 @@ class Task:
                 f"Task {self.name!r} has no transform. Give it one, or use partners='same_label' "
                 "or a method without partners."
             )
-        result: Any = self.transform(inputs.clone(), generator)
-        if not isinstance(result, Tensor) or result.is_floating_point():
-            kind = result.dtype if isinstance(result, Tensor) else type(result).__name__
-            raise ValueError(f"transform returned {kind}: it must return a tensor of token ids.")
-        if result.shape != inputs.shape:
-            raise ValueError(
-                f"transform turned shape {tuple(inputs.shape)} into {tuple(result.shape)}: "
-                "x and gx must align token by token."
-            )
+        result = transformed(self.transform, inputs, "input_ids", generator)["input_ids"]
         low, high = map(int, result.aminmax())
         if low < 0 or high >= self.vocab_size:
             raise ValueError(
