@@ -25,7 +25,8 @@
 #
 # **The answer.** It does shorten it. On $a + b$ at the paper's size, LIHR groks in 6,067 steps where weight decay
 # takes 10,300. But random partners do as well, at 5,967, so we find no gain from the shared label. At a reduced size,
-# LIHR helps on all four basic operations, and does harm on the two quadratics.
+# LIHR helps on all four basic operations. It falls short on the two quadratics, but those train at 50 times the
+# paper's learning rate, so they say nothing of the paper's own setting.
 #
 # **What the paper says** (Zhang, Zhang, Liu and Ré, 2025, §3). On $a + b$, weight decay
 # takes 15,000 steps, and its two variants of LIHR take 6,700 and 5,300. LIHR beats every baseline of
@@ -48,6 +49,8 @@ from dataclasses import asdict
 import matplotlib.pyplot as plt
 import pandas as pd
 import torch
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
 from torch.nn import functional as F
 
 import lihr_utils as lihr
@@ -181,6 +184,7 @@ for one, other, held_out in zip(x, gx, task.is_held_out(gx), strict=True):
 #
 # - `train` draws from the orbit less the held-out inputs. It leaks nothing, and we use it unless we say otherwise.
 # - `orbit` draws from the whole orbit, as the algorithm is written. Its results are marked as leaking.
+# - `same_label` draws any training input with the label of $x$. It leaks nothing either, and uses no group.
 # - `random` draws any training input, and keeps the label of $x$. It is the control: mixing without a shared label.
 
 # %%
@@ -188,7 +192,7 @@ tasks = {title: lihr.modular_task(name, p=97) for name, title in titles.items()}
 leaks = pd.DataFrame(
     {"task": title, "partners": rule, **asdict(lihr.leakage(task, rule))}
     for title, task in tasks.items()
-    for rule in ("train", "orbit", "random")
+    for rule in ("train", "orbit", "same_label", "random")
 )
 shown = leaks.pivot_table("held_out", "task", "partners", sort=False).rename_axis("Task")
 caption = "The share of partners that are held-out inputs, under each rule."
@@ -197,15 +201,40 @@ study.table("leakage", leaks, caption, "modulo 97; seed 0", shown, dict.fromkeys
 # %% [markdown]
 # With `orbit`, half of the partners leak. The quadratics hold out only a tenth of their pairs, so fewer do there.
 #
-# Now take the held-out inputs out of an orbit of $a + b$. What is left is just the training inputs with the same label, and the
-# training set itself tells which those are. **So on the four basic operations, leak-free LIHR needs no group at all.** The only
-# exception is the products that equal 0, which fall into three orbits.
+# ### Without the leak, is the group needed?
+#
+# Take the held-out inputs out of an orbit of $a + b$. What is left is just the training inputs with the same label, and the
+# training set itself tells which those are. So we count how often `same_label` draws a partner that `train` could have drawn.
+# To find the orbits, we link each input to 20 of its transforms, and see what hangs together.
+
+
+# %%
+def share_in_orbit(task: lihr.Task) -> float:
+    inputs = torch.cat([task.train_inputs, task.test_inputs]).repeat(20, 1)
+    moved = task.transform(inputs, torch.Generator().manual_seed(0))
+    p = task.num_classes
+    start, end, train = (x[:, 0] * p + x[:, 2] for x in (inputs, moved, task.train_inputs))
+    _, orbit = connected_components(coo_array(([1] * len(start), (start, end)), (p * p, p * p)))
+    rows = pd.DataFrame({"orbit": orbit[train], "label": task.train_labels})
+    in_orbit, alike = (rows.groupby(by).transform("size") for by in ("orbit", "label"))
+    return (in_orbit / alike).mean()
+
+
+shares = pd.DataFrame({"task": list(tasks), "share": map(share_in_orbit, tasks.values())})
+shown = shares.set_axis(["Task", "In the orbit"], axis=1)
+caption = "The share of same-label partners that are in the orbit of x."
+study.table("same_label", shares, caption, "modulo 97; seed 0", shown, {"In the orbit": "{:.1%}"})
+
+# %% [markdown]
+# On $a + b$, $a - b$ and $a / b$ the two rules draw from the very same inputs. On $a \times b$ they agree 98.9% of the time,
+# and differ only on the products that equal 0, which fall into three orbits. **So on the four basic operations, leak-free LIHR
+# needs no group at all:** `partners="same_label"` does the same from the labels alone. On the quadratics it is another method.
 #
 # ## Tables 4 and 1: LIHR beside every baseline
 #
 # [Notebook 1](01_grokking_baselines.ipynb) explains the baselines. The two that matter most here are SAM (sharpness-aware
 # minimisation) and NSO (noise stability optimisation), which shakes the weights as LIHR does, and mixes nothing.
-# The paper does not say whether its partners leaked. So on the quadratic, LIHR's hardest case, the full size also has runs with `orbit`.
+# The paper does not say whether its partners leaked. So on the quadratic, LIHR's hardest case, we also ask for runs with `orbit` at full size.
 
 
 # %% tags=["plan"]
@@ -215,12 +244,8 @@ def at_both_sizes(ask: Callable[[lihr.Study], pd.DataFrame]) -> pd.DataFrame:
 
 
 def table_4_runs(size: lihr.Study) -> pd.DataFrame:
-    symmetric = [
-        "add",
-        "mul",
-        "quad",
-        size.profile.tasks[0],
-    ]  # the paper stops there with these two
+    # The paper runs dropout and Frob-SAM on the symmetric tasks only.
+    symmetric = ["add", "mul", "quad", size.profile.tasks[0]]
     dropout, frob_sam = (lihr.Arm(name, only_on=symmetric) for name in ("dropout", "frob_sam"))
     arms = ["weight_decay", dropout, "sam", frob_sam, "nso", "data_aug", "grok_transfer"]
     return size.runs(size.profile.tasks, [*arms, "lihr_max", "lihr_rand"])
@@ -313,7 +338,7 @@ show(named("table_4", full), steps_of(at_full_size), caption, at_full_size)
 # %% [markdown]
 # A dot is one seed, a diamond is the paper's mean, and further left is faster. We have run only $a + b$ at this size.
 # Both variants of LIHR land within 1,000 steps of the paper's values. But most of our baselines are faster than the paper's,
-# so LIHR's lead is smaller: it beats weight decay and SAM under every seed, is level with NSO, and loses to GrokTransfer.
+# so LIHR's lead is smaller: it beats weight decay and SAM under every seed, and loses to GrokTransfer. Three seeds cannot tell it from NSO.
 #
 # Steps are not the whole cost, since a step may take several *passes* through the model. And not every run stays at 99%
 # for the ten evaluations that we watch it afterwards.
@@ -366,7 +391,7 @@ show(named("table_4", reduced), steps, caption, at_reduced_size, shown.rename_ax
 # %% [markdown]
 # An open triangle is a run that had not grokked when its budget ended. On the four basic operations, LIHR-RAND beats
 # weight decay under every seed. On the quadratics it never reaches even 95%, which weight decay always does.
-# [A later section](#where-mixing-does-harm) asks why.
+# [A later section](#why-lihr-falls-short-on-our-quadratic) asks why.
 #
 # The paper's Table 1 divides each method's steps by those of LIHR-MAX, which lets us set both sizes beside it.
 
@@ -543,7 +568,7 @@ show("mixup", steps_of(mixing), "LIHR-RAND beside mixup.", mixing)
 # At reduced size LIHR saves 18% of mixup's steps on $a + b$, and 23% on $a \times b$. Much of that is the last few answers: to 95% on $a + b$,
 # the two are level. On the quadratic neither reaches 99%, and only mixup reaches 95%.
 #
-# ## Where mixing does harm
+# ## Why LIHR falls short on our quadratic
 #
 # The group of $a^2 + ab + b^2$ contains $(a, b) \mapsto (-a, -b)$. The cheapest way to be indifferent to a
 # mix with that partner is to give $a$ and $-a$ one embedding. But the model is then blind to the sign of
@@ -593,7 +618,7 @@ study.table(
 #
 # That need not be the only cause. To save time, `small` trains the quadratics at five times its usual rate, where
 # [noise can do harm](09_beyond_the_paper.ipynb). So this check takes the usual rate. We added it on seeing LIHR fall
-# short, and its runs enter no other table and no verdict.
+# short, and its runs enter no other table and no verdict. Whether LIHR falls short at the paper's size too, we do not know.
 #
 # ## Something to try
 #

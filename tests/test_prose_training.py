@@ -63,6 +63,19 @@ def test_on_the_basic_operations_an_orbit_is_all_inputs_of_one_label(name):
         assert len(distinct) == (3 if (name, label) == ("mul", 0) else 1)
 
 
+def test_the_share_of_same_label_partners_in_the_orbit():
+    shares = published("same_label").set_index("task").share
+    assert list(shares[["a + b", "a − b", "a / b"]]) == [1, 1, 1]
+    assert shares.filter(like="²").max() < 0.2
+    # Products of 0 are (0, b), (a, 0) and (0, 0); every other label is one orbit.
+    x = lihr.modular_task("mul", p=97).train_inputs
+    a, b = x[:, 0] == 0, x[:, 2] == 0
+    orbits = [int(each.sum()) for each in (a & ~b, b & ~a, a & b)]
+    outside = sum(orbits) - sum(size**2 for size in orbits) / sum(orbits)
+    assert shares["a × b"] == pytest.approx(1 - outside / len(x))
+    says("02", f"agree {shares['a × b']:.1%} of the time")
+
+
 def test_the_delay():
     fit, grok = (mean("paper", "weight_decay", column=f"steps_to_{goal}") for goal in ("fit", 99))
     says("01", f"half at step {fit:,.0f}, and the other half at step {grok:,.0f}")
@@ -110,7 +123,8 @@ def test_figure_2():
     for method in methods:
         assert runs("small", method, "quad").query("status == 'censored'").seed.tolist() == [2]
     config = runs("small", "sam", "quad").run[0].config
-    says("01", f"{config.lr / lihr.RunConfig().lr:.0f} times the paper's learning rate")
+    for page in ("01", "02"):
+        says(page, f"{config.lr / lihr.RunConfig().lr:.0f} times the paper's learning rate")
     says("01", f"among {len(config.build_task().test_inputs)} held-out pairs")
     assert all((runs("paper", method, "quad").status == "not run").all() for method in methods)
 
