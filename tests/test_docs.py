@@ -1,3 +1,4 @@
+import json
 import re
 
 import pytest
@@ -49,6 +50,7 @@ def test_the_map_covers_the_paper_and_names_files_that_its_notebooks_draw():
         named = " ".join(place for place, *_ in rows if place.startswith(kind))
         assert set(re.findall(r"\d", named)) == {str(n + 1) for n in range(count)}
     for _, notebook, names in rows:
-        source = (PROJECT / "notebooks" / f"{notebook}.py").read_text(encoding="utf-8")
-        source = source.replace('f"table_{number}"', '"table_2", "table_5"')
-        assert all(f'"{name}"' in source for name in re.findall(r"`(\w+)`", names)), names
+        cells = json.loads((PROJECT / "notebooks" / f"{notebook}.ipynb").read_bytes())["cells"]
+        notes = [out.get("metadata", {}) for cell in cells for out in cell.get("outputs", [])]
+        shown = {name for note in notes for name in note.get("lihr", {}).values()}
+        assert set(re.findall(r"`(\w+)`", names)) <= shown, notebook

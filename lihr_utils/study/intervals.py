@@ -32,10 +32,6 @@ class Finding:
     inner: Bounds = UNKNOWN
     """The 90% interval."""
 
-    @property
-    def has_interval(self) -> bool:
-        return math.isfinite(self.low) or math.isfinite(self.high)
-
     def within(self, lowest: float, highest: float) -> bool:
         """Test for equivalence: two one-sided tests, each at 5%."""
         return lowest < self.inner[0] and self.inner[1] < highest

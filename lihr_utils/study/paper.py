@@ -5,43 +5,19 @@ docs/deviations.md says how the rows of Table 1 and the method of Table 7 were i
 """
 
 import csv
-from functools import cache
 from pathlib import Path
 
 import pandas as pd
 
-from lihr_utils.study.markup import NO_VALUE as NO_VALUE
-
 TABLES = (1, 2, 4, 5, 6, 7)
 
 
-@cache
-def _rows() -> dict[tuple[int, str, str, float | None], dict[str, str]]:
-    with Path(__file__).with_name("paper_tables.csv").open(encoding="utf-8") as file:
-        return {
-            (int(r["table"]), r["task"], r["method"], float(r["alpha"]) if r["alpha"] else None): r
-            for r in csv.DictReader(file)
-        }
-
-
-def paper_mean(table: int, task: str, method: str, alpha: float | None = None) -> float | None:
-    row = _rows().get((table, task, method, alpha))
-    return None if row is None else float(row["mean"])
-
-
-def paper_tasks(table: int) -> list[str]:
-    return list(dict.fromkeys(task for number, task, *_ in _rows() if number == table))
-
-
-def paper_cell(table: int, task: str, method: str, alpha: float | None = None) -> str:
-    row = _rows().get((table, task, method, alpha))
-    if row is None:
-        return NO_VALUE
+def _as_printed(row: dict[str, str]) -> str:
     if not row["mean"]:
         return "did not grok"
     if row["mean"].startswith("≤"):
         return row["mean"]
-    digits = 0 if table in (4, 7) else 1
+    digits = 0 if row["table"] in ("4", "7") else 1
     return f"{float(row['mean']):,.{digits}f} ± {float(row['std']):,.{digits}f}"
 
 
@@ -56,14 +32,17 @@ def paper_table(number: int) -> pd.DataFrame:
     """
     if number not in TABLES:
         raise ValueError(f"number={number!r}: must be one of {', '.join(map(str, TABLES))}.")
-    frame = pd.DataFrame(
-        {"task": task, "method": method, "alpha": alpha}
-        | {
-            "paper": float(row["mean"].lstrip("≤ ") or "nan"),
-            "paper_std": float(row["std"] or "nan"),
-        }
-        | {"paper_text": paper_cell(table, task, method, alpha)}
-        for (table, task, method, alpha), row in _rows().items()
-        if table == number
-    )
+    with Path(__file__).with_name("paper_tables.csv").open(encoding="utf-8") as file:
+        frame = pd.DataFrame(
+            {
+                "task": row["task"],
+                "method": row["method"],
+                "alpha": float(row["alpha"] or "nan"),
+                "paper": float(row["mean"].lstrip("≤ ") or "nan"),
+                "paper_std": float(row["std"] or "nan"),
+                "paper_text": _as_printed(row),
+            }
+            for row in csv.DictReader(file)
+            if int(row["table"]) == number
+        )
     return frame.dropna(axis="columns", how="all")
