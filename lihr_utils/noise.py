@@ -116,7 +116,8 @@ def trainable(parameters: Iterable[Tensor]) -> list[Tensor]:
 
 def fingerprints(weights: Sequence[Tensor]) -> list[int]:
     """Sum each tensor's bits as integers: exact, and with no second copy of the model."""
-    as_integers = [w.detach().view(_INTEGER_OF_SIZE[w.element_size()]) for w in weights]
+    real = [torch.view_as_real(w) if w.is_complex() else w for w in map(Tensor.detach, weights)]
+    as_integers = [w.view(_INTEGER_OF_SIZE[w.element_size()]) for w in real]
     return torch.stack([bits.sum().to(weights[0].device) for bits in as_integers]).tolist()
 
 

@@ -198,7 +198,7 @@ def test_a_coreset_keeps_one_batch_for_each_cluster_of_losses_with_its_weight():
         (lambda: lihr.trace("H"), "must be a Hessian"),
         (lambda: lihr.trace(NEGATIVE, probes=0), "probes=0"),
         (lambda: lihr.trace(NEGATIVE, rtol=0), "rtol=0"),
-        (lambda: lihr.hutchpp(NEGATIVE, probes=3), "at least 4"),
+        (lambda: lihr.hutchpp(NEGATIVE, probes=3), "from 4"),
         (lambda: lihr.slq(NEGATIVE, steps=0), "steps=0"),
         (lambda: lihr.top_eigenvalues(NEGATIVE, k=3), "k=3"),
         (lambda: lihr.coreset(NEGATIVE), "needs a Hessian"),

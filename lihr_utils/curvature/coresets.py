@@ -40,4 +40,5 @@ def coreset(H: Hessian, fraction: float = 0.1, seed: int = 0) -> Hessian:
         kept,
         weight=lambda pair: pair[0],
         parameters=objective.parameters,
+        check=H._unchecked,
     )

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from lihr_utils.checks import mixing_share, positive_number, whole_number
-from lihr_utils.curvature.estimate import Estimate, dot, pooled, sign_probes
+from lihr_utils.curvature.estimate import Estimate, checked_count, pooled, sign_probes
 from lihr_utils.curvature.hessian import Hessian
 from lihr_utils.curvature.objective import LossFn, Objective, Selection, Weight
+from lihr_utils.curvature.vectors import dot
 from lihr_utils.mixing import mixed_batch
 from lihr_utils.noise import gaussian_offsets, shifted
 from lihr_utils.randomness import keyed_generator
@@ -43,6 +44,7 @@ def invariant_trace(
     alpha: float = 0.2,
     weight: Weight | None = None,
     parameters: Selection = None,
+    check: bool = True,
 ) -> Estimate:
     """Estimate E Tr ∇²ℓ(f_W(x + α(gx − x)), y), the Hessian being in the weights.
 
@@ -55,10 +57,12 @@ def invariant_trace(
     if mix is None:
         raise ValueError("invariant_trace needs partners: pass transform= or mix=.")
     H = Hessian(model, loss_fn, batches, weight, parameters=parameters)
-    whole_number("directions", directions, 1)
+    directions = checked_count("directions", directions)
     parts = []
     with H._objective.evaluating():
         for index, (share, batch) in enumerate(H._objective.weighted_batches()):
+            if check and index == 0:
+                H._check_on([(share, mix(batch, keyed_generator(0, "symmetry")))])
             generator = keyed_generator(seed, "directions", index)
             probes = sign_probes(H, directions, seed, f"0/{index}")
             parts.append((share, [dot(v, H._product_on(mix(batch, generator))(v)) for v in probes]))
@@ -84,7 +88,7 @@ def perturbed_loss(
     Each draw has its own U and, given `transform` or `mix`, its own partners. σ may be 0.
     """
     positive_number("sigma", sigma, or_zero=True)
-    whole_number("draws", draws, 1)
+    draws = checked_count("draws", draws)
     loss_fn, mix = _with_transform(model, loss_fn, mix, transform, alpha)
     objective = Objective(model, loss_fn, batches, weight, parameters)
     objective.warn_if_coarse()

@@ -13,6 +13,7 @@ from lihr_utils.checks import whole_number
 from lihr_utils.curvature.hessian import Operator
 from lihr_utils.randomness import keyed_generator
 
+MOST_DRAWS, MOST_STEPS = 100_000, 10_000
 MEMORY_FOR_VECTORS = 2**28
 """Bytes that an estimator may spend on handling several vectors in one pass over the data."""
 _SIGNS_OF_BYTES = 2 * (torch.arange(256)[:, None] >> torch.arange(8) & 1) - 1
@@ -34,6 +35,15 @@ class Estimate:
 
     def __str__(self) -> str:
         return f"{self.value:.5g} ± {self.stderr:.2g}"
+
+    def __format__(self, spec: str) -> str:
+        return f"{self.value:{spec}} ± {self.stderr:{spec}}" if spec else str(self)
+
+
+def checked_count(field: str, value: float, low: int = 1, high: int = MOST_DRAWS) -> int:
+    """Return a number of draws or steps as an int. It may be written as 1e3."""
+    is_whole = isinstance(value, float) and value.is_integer()
+    return whole_number(field, int(value) if is_whole else value, low, high)
 
 
 def pooled(parts: Sequence[tuple[float, Sequence[float]]]) -> Estimate:
@@ -60,11 +70,3 @@ def in_groups(H: Operator, vectors: Iterator[Tensor], kept_each: int) -> Iterato
     size = max(1, MEMORY_FOR_VECTORS // (kept_each * H.shape[0] * H.dtype.itemsize))
     while group := list(islice(vectors, size)):
         yield group
-
-
-def dot(one: Tensor, other: Tensor) -> float:
-    return float((one * other).sum(dtype=torch.float64))
-
-
-def length(vector: Tensor) -> float:
-    return float(torch.linalg.vector_norm(vector, dtype=torch.float64))

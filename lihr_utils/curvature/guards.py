@@ -1,5 +1,6 @@
 """Protection from the parts of PyTorch that would change a model or a curvature in silence."""
 
+import re
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -8,8 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
 
 from lihr_utils.noise import plain_autograd
+from lihr_utils.precision import full_precision
 
 
 @contextmanager
@@ -18,13 +21,15 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     modules = list(model.modules())
     with ExitStack() as stack:
         stack.enter_context(plain_autograd())
+        stack.enter_context(full_precision())
         stack.enter_context(sdpa_kernel(SDPBackend.MATH))
         # Without gradients, torch.nn's encoder would compute another function on padded rows.
         mha = torch.backends.mha
         stack.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
         mha.set_fastpath_enabled(False)
         if any(isinstance(module, nn.RNNBase) for module in modules):
-            stack.enter_context(torch.backends.cudnn.flags(enabled=False))
+            stack.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
+            torch.backends.cudnn.enabled = False
         for module in modules:
             stack.callback(setattr, module, "training", module.training)
             module.training = False  # not eval(): some LoRA layers merge their adapters there
@@ -44,6 +49,35 @@ def _put_back(module: nn.Module, name: str, tensor: Tensor, value: Tensor) -> No
     # A needless write would invalidate a graph that the caller still holds.
     if tensor.layout == torch.strided and not torch.equal(tensor, value):
         tensor.detach().copy_(value)
+
+
+class PlainWeightNorm(TorchFunctionMode):
+    """Spells out weight_norm, whose fused kernel has a wrong second derivative."""
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return (_weight_norm if function is torch._weight_norm else function)(*args, **kwargs or {})
+
+
+def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
+    return v * (g / torch.norm_except_dim(v, 2, dim))
+
+
+def has_weight_norm(model: nn.Module) -> bool:
+    """Know it by the names that torch's two versions of it give to the weights' lengths."""
+    return any(name.endswith(("_g", ".original0")) for name, _ in model.named_parameters())
+
+
+@contextmanager
+def naming_missing_derivatives() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if not (found := re.search(r"derivative for \W?([\w:]+)\W? is not impl", str(error))):
+            raise
+        name = found[1].removeprefix("aten::").removesuffix("_backward").strip("_")
+        raise ValueError(
+            f"PyTorch has no second derivative for {name}. Write it with plain tensor operations."
+        ) from error
 
 
 def check_devices(model: nn.Module) -> None:

@@ -8,11 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lihr_utils.curvature.guards import naming_missing_derivatives
 from lihr_utils.curvature.objective import LossFn, Objective, Selection, Weight
+from lihr_utils.curvature.symmetry import check_symmetry
+from lihr_utils.precision import full_precision
 
 Product = Callable[[Tensor], Tensor]
 """Multiplies one flat vector."""
 BlockProduct = Callable[[list[Tensor]], list[Tensor]]
+Weighted = list[tuple[float, Any]]
 
 
 class Hessian:
@@ -22,6 +26,7 @@ class Hessian:
     its first tensor's length, or by `weight(batch)`. `parameters` selects a block of the Hessian,
     by tensors or by name patterns such as "blocks.1.*". A vector is flat, with the selected
     trainable parameters in the model's order. Products use the weights as they are at that time.
+    Before the first, two more `check` that the operator is repeatable and symmetric.
 
     >>> model = nn.Linear(1, 1, bias=False)
     >>> batches = [(torch.tensor([[1.0], [1.0]]),), (torch.tensor([[4.0]]),)]
@@ -37,6 +42,7 @@ class Hessian:
         weight: Weight | None = None,
         *,
         parameters: Selection = None,
+        check: bool = True,
     ) -> None:
         self._objective = Objective(model, loss_fn, batches, weight, parameters)
         weights, given = self._objective.parameters, self._objective.batches
@@ -45,6 +51,7 @@ class Hessian:
         self.shape = (sum(self._sizes), sum(self._sizes))
         self.dtype = reduce(torch.promote_types, (w.dtype for w in weights), torch.float32)
         self.device = weights[0].device
+        self._unchecked = check
         self._objective.warn_if_coarse()
 
     def __repr__(self) -> str:
@@ -79,11 +86,11 @@ class Hessian:
                 return torch.zeros_like(vector)
             parts = vector.split(self._sizes)
             along = [parts[i].reshape(g.shape).to(g) for i, g in curved.items()]
-            product = self._flatten(
-                torch.autograd.grad(
+            with naming_missing_derivatives():
+                products = torch.autograd.grad(
                     list(curved.values()), weights, along, retain_graph=True, materialize_grads=True
                 )
-            ).detach()
+            product = self._flatten(products).detach()
             if not product.sum().isfinite():
                 raise ValueError("The loss is finite, but its second derivative is not.")
             return product
@@ -92,31 +99,48 @@ class Hessian:
 
     def _map_batches(self, work: Callable[[int, Product], Any]) -> list[tuple[float, Any]]:
         """Return each batch's weight and `work(index, product)`, with one graph alive at a time."""
-        with self._objective.evaluating():
+        with self._evaluating():
             batches = enumerate(self._objective.weighted_batches())
             return [(weight, work(i, self._product_on(batch))) for i, (weight, batch) in batches]
 
     @contextmanager
     def _holding(self) -> Iterator[BlockProduct]:
         """Multiply many times at fixed weights. A lone batch keeps its graph throughout."""
-        objective = self._objective
-
-        def over_batches(vectors: list[Tensor]) -> list[Tensor]:
-            sums, total = [torch.zeros_like(vector) for vector in vectors], 0.0
-            for weight, batch in objective.weighted_batches():
-                multiply = self._product_on(batch)
-                for running, vector in zip(sums, vectors, strict=True):
-                    running.add_(multiply(vector), alpha=weight)
-                total += weight
-                del multiply  # or two graphs would be alive while the next is built
-            return [running.div_(total) for running in sums]
-
-        with objective.evaluating():
+        with self._evaluating():
             if self._batch_count == 1:
-                only = self._product_on(next(iter(objective.batches)))
+                only = self._product_on(next(iter(self._objective.batches)))
                 yield lambda vectors: [only(vector) for vector in vectors]
             else:
-                yield over_batches
+                yield self._one_pass
+
+    def _one_pass(self, vectors: list[Tensor], batches: Weighted | None = None) -> list[Tensor]:
+        sums, total = [torch.zeros_like(vector) for vector in vectors], 0.0
+        for weight, batch in batches or self._objective.weighted_batches():
+            multiply = self._product_on(batch)
+            for running, vector in zip(sums, vectors, strict=True):
+                running.add_(multiply(vector), alpha=weight)
+            total += weight
+            del multiply  # or two graphs would be alive while the next is built
+        return [running.div_(total) for running in sums]
+
+    @contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        with self._objective.evaluating():
+            if self._unchecked:
+                # A list is the same on each pass, so its first batch can speak for it.
+                first = [next(self._objective.weighted_batches())] if self._batch_count else None
+                self._check_on(first)
+                self._unchecked = False
+            yield
+
+    def _check_on(self, batches: Weighted | None) -> None:
+        like = torch.zeros((), dtype=self.dtype, device=self.device).expand(self.shape[0])
+        _, batch = batches[0] if batches else next(self._objective.weighted_batches())
+        check_symmetry(
+            lambda vectors: self._one_pass(vectors, batches),
+            like,
+            lambda: self._objective.loss(batch).item(),
+        )
 
 
 class Dense:
@@ -142,11 +166,13 @@ class Dense:
         self.dtype, self.device = self.matrix.dtype, self.matrix.device
 
     def _map_batches(self, work: Callable[[int, Product], Any]) -> list[tuple[float, Any]]:
-        return [(1.0, work(0, self.matrix.mv))]
+        with full_precision():
+            return [(1.0, work(0, self.matrix.mv))]
 
     @contextmanager
     def _holding(self) -> Iterator[BlockProduct]:
-        yield lambda vectors: list(torch.stack(vectors) @ self.matrix)
+        with full_precision():
+            yield lambda vectors: list(torch.stack(vectors) @ self.matrix)
 
 
 Operator = Hessian | Dense

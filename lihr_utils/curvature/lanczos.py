@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lihr_utils.curvature.estimate import dot, length
+from lihr_utils.curvature.vectors import dot, length, overlaps
 
 BREAKDOWN_IN_EPS = 50
 
@@ -59,7 +59,7 @@ class Lanczos:
     def _orthogonalised(self, vector: Tensor, rows: int) -> Tensor:
         known, result = self.basis[:rows], vector.to(self.basis.device)
         for _ in range(2):  # the second pass repairs the cancellation in the first
-            result = result - (known @ result) @ known
+            result = result - overlaps(known, result) @ known
         return result.to(vector.device)
 
     def ritz(self, steps: int | None = None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -10,7 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from lihr_utils.checks import is_finite_number
-from lihr_utils.curvature.guards import check_devices, evaluating, refuse_cut_graph
+from lihr_utils.curvature.guards import (
+    PlainWeightNorm,
+    check_devices,
+    evaluating,
+    has_weight_norm,
+    refuse_cut_graph,
+)
 
 LossFn = Callable[[Any, Any], Tensor]
 Weight = Callable[[Any], float | Tensor]
@@ -34,6 +40,12 @@ class Objective:
         self.model, self.loss_fn, self.weight = model, loss_fn, weight
         self.named_parameters = _select(model, parameters)
         self.parameters = list(self.named_parameters.values())
+        if names := [name for name, w in self.named_parameters.items() if w.is_complex()]:
+            raise ValueError(
+                f"{names[0]} is complex: weights must be real. Hold its two parts in a real "
+                "parameter, and join them with torch.view_as_complex in forward()."
+            )
+        self._kernels = PlainWeightNorm if has_weight_norm(model) else nullcontext
         self.batches, self._graph_checked = _reiterable(batches), False
         if isinstance(self.batches, list | tuple):
             next(self.weighted_batches())  # empty data is refused now, where that costs nothing
@@ -53,7 +65,8 @@ class Objective:
             raise ValueError("batches is empty, or every batch has no example or no weight.")
 
     def loss(self, batch: Any, finite: bool = True) -> Tensor:
-        loss: Any = self.loss_fn(self.model, batch)
+        with self._kernels():
+            loss: Any = self.loss_fn(self.model, batch)
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             what = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
             raise ValueError(f"loss_fn returned {what}: it must return the mean, a scalar tensor.")

@@ -13,8 +13,9 @@ import torch
 from torch import Tensor, nn
 
 from lihr_utils.checks import positive_number, whole_number
-from lihr_utils.curvature.estimate import Estimate, length, pooled
+from lihr_utils.curvature.estimate import Estimate, checked_count, pooled
 from lihr_utils.curvature.objective import LossFn, Objective, Selection, Weight
+from lihr_utils.curvature.vectors import length
 from lihr_utils.noise import gaussian_offsets, shifted
 from lihr_utils.randomness import keyed_generator
 
@@ -52,7 +53,7 @@ def average_sharpness(
     objective.warn_if_coarse()
     scales = _scales(objective, rho, seed, adaptive)
     weights, parts = objective.parameters, []
-    whole_number("draws", draws, 1)
+    draws = checked_count("draws", draws)
     with objective.evaluating(), torch.no_grad():
         for index, (share, batch) in enumerate(objective.weighted_batches()):
             generator = keyed_generator(seed, "sharpness", index, weights[0].device)
@@ -89,7 +90,7 @@ def worst_sharpness(
     objective = Objective(model, loss_fn, batches, weight, parameters)
     objective.warn_if_coarse()
     ascent = _Ascent(objective, _scales(objective, rho, seed, adaptive), rho, float(norm))
-    whole_number("steps", steps, 1)
+    steps = checked_count("steps", steps)
     with objective.evaluating():
         parts = [
             (share, [ascent.largest_rise(batch, steps, seed, index)])

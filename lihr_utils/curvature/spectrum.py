@@ -8,9 +8,17 @@ import torch
 from torch import Tensor
 
 from lihr_utils.checks import positive_number, whole_number
-from lihr_utils.curvature.estimate import Estimate, dot, in_groups, length, pooled, sign_probes
+from lihr_utils.curvature.estimate import (
+    MOST_STEPS,
+    Estimate,
+    checked_count,
+    in_groups,
+    pooled,
+    sign_probes,
+)
 from lihr_utils.curvature.hessian import Hessian, Product, as_operator, checked_vectors
 from lihr_utils.curvature.lanczos import Lanczos
+from lihr_utils.curvature.vectors import dot, length
 from lihr_utils.randomness import keyed_generator
 
 Device = str | torch.device | None
@@ -62,8 +70,9 @@ def slq(
     >>> spectrum.nodes.round(decimals=4).tolist(), spectrum.weights.round(decimals=4).tolist()
     ([1.0, 5.0], [0.75, 0.25])
     """
-    operator, steps = as_operator(H), whole_number("steps", steps, 1)
-    starts, rules = sign_probes(operator, whole_number("probes", probes, 1), seed), []
+    operator, steps = as_operator(H), checked_count("steps", steps, 1, MOST_STEPS)
+    probes = checked_count("probes", probes)
+    starts, rules = sign_probes(operator, probes, seed), []
     with operator._holding() as multiply:
         for group in in_groups(operator, starts, kept_each=steps):
             recurrences = [Lanczos(start, steps, basis_device) for start in group]
@@ -99,10 +108,8 @@ def top_eigenvalues(
     [3.0, 3.0]
     """
     operator = as_operator(H)
-    k, max_steps = (
-        whole_number("k", k, 1, operator.shape[0]),
-        whole_number("max_steps", max_steps, 1),
-    )
+    k = checked_count("k", k, 1, min(operator.shape[0], MOST_STEPS))
+    max_steps = checked_count("max_steps", max_steps, 1, MOST_STEPS)
     positive_number("rtol", rtol)
     generator = keyed_generator(whole_number("seed", seed, 0), "eigenvectors", 0, operator.device)
     vectors: list[Tensor] = []
@@ -155,7 +162,7 @@ def positive_form(
     >>> round(positive_form(torch.diag(torch.tensor([2.0, -3.0])), torch.ones(2)).value, 4)
     2.0
     """
-    operator, steps = as_operator(H), whole_number("steps", steps, 2)
+    operator, steps = as_operator(H), checked_count("steps", steps, 2, MOST_STEPS)
     vector = checked_vectors(operator, vector)
     if vector.ndim != 1:
         raise ValueError(f"vector has shape {tuple(vector.shape)}: must be flat.")

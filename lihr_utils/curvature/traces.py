@@ -7,17 +7,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lihr_utils.checks import positive_number, whole_number
+from lihr_utils.checks import positive_number
 from lihr_utils.curvature.control import Sketch, corrected
 from lihr_utils.curvature.estimate import (
     MEMORY_FOR_VECTORS,
+    MOST_STEPS,
     Estimate,
-    dot,
+    checked_count,
     in_groups,
     pooled,
     sign_probes,
 )
 from lihr_utils.curvature.hessian import Hessian, Operator, Product, as_operator
+from lihr_utils.curvature.vectors import dot
 
 FEWEST_PROBES_TO_STOP = 16
 LONGEST_SKETCH, _BATCHES_IN_A_LOADER = 64, 16
@@ -45,11 +47,11 @@ def trace(
     >>> print(trace(torch.diag(torch.tensor([1.0, 2.0, 4.0]))))
     7 ± 0
     """
-    operator, probes = as_operator(H), whole_number("probes", probes, 1)
+    operator, probes = as_operator(H), checked_count("probes", probes)
     if rtol is not None:
         positive_number("rtol", rtol)
         probes = max(probes, FEWEST_PROBES_TO_STOP)
-        whole_number("max_probes", max_probes, probes)
+        max_probes = checked_count("max_probes", max_probes, probes)
     sampler = _Sampler(operator, seed, _sketch_steps(operator, probes, sketch))
     estimate = sampler.round(probes)
     if rtol is None:
@@ -94,7 +96,7 @@ class _Sampler:
 
 def _sketch_steps(operator: Operator, probes: int, wanted: int | None) -> int:
     if wanted is not None:
-        return whole_number("sketch", wanted, 0)
+        return checked_count("sketch", wanted, 0, MOST_STEPS)
     size, batches = operator.shape[0], operator._batch_count or _BATCHES_IN_A_LOADER
     # In a space hardly larger than the sketch, the error would be all rounding, which is not seen.
     if batches == 1 or probes < 3 or size <= 4 * LONGEST_SKETCH:
@@ -120,7 +122,7 @@ def hutchinson(H: Hessian | Tensor, probes: int = 32, seed: int = 0) -> Estimate
     True
     """
     operator, samples = as_operator(H), []
-    vectors = sign_probes(operator, whole_number("probes", probes, 1), seed)
+    vectors = sign_probes(operator, checked_count("probes", probes), seed)
     with operator._holding() as multiply:
         for group in in_groups(operator, vectors, kept_each=2):
             samples += list(map(dot, group, multiply(group)))
@@ -137,7 +139,7 @@ def hutchpp(H: Hessian | Tensor, probes: int = 32, seed: int = 0) -> Estimate:
     >>> round(hutchpp(torch.ones(50, 50), probes=8).value, 3)
     50.0
     """
-    operator, probes = as_operator(H), whole_number("probes", probes, 4)
+    operator, probes = as_operator(H), checked_count("probes", probes, 4)
     rank = min(probes // 4, operator.shape[0])
     with operator._holding() as multiply:
         sketch = multiply(list(sign_probes(operator, rank, seed, "sketch")))
