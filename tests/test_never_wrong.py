@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import lihr_utils as lihr
 from lihr_utils.curvature.vectors import overlaps
+from lihr_utils.runs.machine import training_numerics
 
 
 def cross_entropy(model, batch):
@@ -165,7 +166,7 @@ def test_an_operation_without_a_second_derivative_is_named(name):
         lihr.trace(lihr.Hessian(nn.Linear(4, 3), loss_fn, [(x,)]))
 
 
-def test_products_have_full_precision_and_the_callers_setting_comes_back():
+def test_products_and_runs_have_full_precision_and_the_callers_setting_comes_back():
     def settings():
         kernels = torch.backends.cuda.matmul, torch.backends.cudnn.conv
         return [torch.get_float32_matmul_precision(), *(each.fp32_precision for each in kernels)]
@@ -177,6 +178,8 @@ def test_products_have_full_precision_and_the_callers_setting_comes_back():
     torch.set_float32_matmul_precision("high")
     try:
         lihr.trace(lihr.Hessian(nn.Linear(4, 3), loss_fn, [data()]))
+        with training_numerics(1):
+            assert settings() == ["highest", "ieee", "ieee"]
         assert settings() == ["high", "tf32", "tf32"]
     finally:
         torch.set_float32_matmul_precision("highest")

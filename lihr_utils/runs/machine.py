@@ -16,6 +16,7 @@ import psutil
 import torch
 
 from lihr_utils.noise import plain_autograd
+from lihr_utils.precision import full_precision
 
 DISTRIBUTION = "lihr-utils"
 
@@ -72,7 +73,8 @@ def training_numerics(
     torch.set_default_dtype(torch.float32)
     try:
         on_gpu = device is not None and device.type == "cuda"
-        with plain_autograd(), _gpu_numerics(device, repeatable) if on_gpu else nullcontext():
+        gpu_numerics = _gpu_numerics(device, repeatable) if on_gpu else nullcontext()
+        with plain_autograd(), full_precision(), gpu_numerics:
             yield
     finally:
         torch.set_num_threads(callers_threads)

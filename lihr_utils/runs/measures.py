@@ -85,7 +85,9 @@ def bounds(subject: Subject, examples: int, single_examples: int, steps: int) ->
 
     def on_transformed_inputs(size: int, count: int) -> Hessian:
         generator, mix = keyed_generator(0, "bound"), subject.mix("orbit")
-        return Hessian(model, loss_fn, [mix(b, generator) for b in subject.batches(size, count)])
+        batches = [mix(batch, generator) for batch in subject.batches(size, count)]
+        # One example's loss may round to 0. It then adds nothing, and is not worth a warning.
+        return Hessian(model, loss_fn, batches, check=size > 1)
 
     mean = on_transformed_inputs(examples, examples)
     singles = on_transformed_inputs(1, single_examples)
