@@ -114,7 +114,7 @@ share = sized[["ours", "low", "high"]].sub(sized["no_effect"], axis=0).div(effec
 share = share.clip(-1, 2).assign(row=range(len(sized)), profile=sized["profile"])
 
 figure, ax = plt.subplots(figsize=(10, 1.2 + 0.26 * len(sized)), layout="constrained")
-for (name, own), colour in zip(share.groupby("profile"), ["C0", "C1"], strict=False):
+for (name, own), colour in zip(share.groupby("profile"), ["black", "darkgrey"], strict=False):
     ax.hlines(own["row"], own["low"], own["high"], color=colour)
     ax.plot(own["ours"], own["row"], "o", color=colour, clip_on=False, label=f"Ours at {name}")
 for guide in (0, 1):

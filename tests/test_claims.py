@@ -16,7 +16,6 @@ from lihr_utils.profiles import load_profile
 from lihr_utils.study.intervals import Finding, over_seeds
 
 CLAIMS = {claim.name: claim for topic in TOPICS.values() for claim in topic.claims()}
-ON_TOY_PROBLEMS = {"C9", "C10", "C11", "S4", "S5"}
 profile_of = cache(load_profile)
 
 
@@ -245,7 +244,7 @@ def test_the_extra_seeds_count_if_both_arms_have_them_all(made_up):
             "reproduced",
             "Leak-free LIHR-MAX misses 99% on quad, so the whole orbit is used there.",
         ),
-        (None, "inconclusive", None),
+        (None, "inconclusive", "Leak-free LIHR-MAX misses 99% on quad, and the orbit is not run."),
     ],
 )
 def test_where_leak_free_lihr_fails_the_whole_orbit_is_judged(made_up, on_the_orbit, outcome, note):
@@ -262,6 +261,42 @@ def test_where_leak_free_lihr_fails_the_whole_orbit_is_judged(made_up, on_the_or
     assert (found["verdict"], found["reason"]) == (outcome, note)
     most = 1 - (5300 / 8300 * 5300 / 9500 * 80000 / 54000) ** (1 / 3)
     assert judge(CLAIMS["T9"], evidence, partners="train")["at_most"] == pytest.approx(most)
+
+
+@pytest.mark.parametrize(
+    ("on_the_orbit", "outcome", "saved", "reason"),
+    [
+        (None, "not tested", 0, "and the whole orbit is not run."),
+        (6700, "reproduced", 1 - 6700 / 8300, "so the whole orbit is used."),
+        (8300, "not reproduced", 0, "The whole orbit gives 0% (0% to 0%; 8 seeds)."),
+    ],
+)
+def test_a_verdict_against_lihr_waits_for_the_whole_orbit(
+    made_up, on_the_orbit, outcome, saved, reason
+):
+    def changes(settings):
+        if settings.get("partners") == "orbit":
+            return on_the_orbit and {"steps_to_99": on_the_orbit}
+        return {"steps_to_99": 8300}
+
+    evidence = made_up("paper", changes)
+    found = judge(CLAIMS["T4"], evidence)
+    assert (found["verdict"], found["ours"]) == (outcome, pytest.approx(saved))
+    assert found["reason"].endswith(reason)
+    assert judge(CLAIMS["T4"], evidence, partners="train")["verdict"] == "not reproduced"
+
+
+def test_a_comparison_on_a_plus_b_is_also_made_on_table_1s_other_tasks(made_up):
+    def changes(settings):
+        return None if settings["task"] == "quad" else {}
+
+    sizes = [made_up("paper", changes), made_up("small")]
+    found = pd.DataFrame(rows(CLAIMS["T5"], sizes, readings=True))
+    largest = found.query("reading == 'as claimed'").groupby("task").first()
+    assert largest["profile"].to_dict() == dict.fromkeys(["all", "add", "mul"], "paper") | {
+        "quad": "small"
+    }
+    assert list(largest.loc["mul", ["ours", "paper"]]) == pytest.approx([1 - 5300 / 9500] * 2)
 
 
 def test_text_is_judged_on_the_whole_orbit_and_all_pairs_with_leak_free_beside_it(made_up):
@@ -321,8 +356,9 @@ def test_every_run_that_a_verdict_needs_is_planned_by_a_notebook(made_up, tmp_pa
     profile = profile_of("paper")
     seeds = {*profile.seeds, *profile.curvature.population_seeds}
     evidence = made_up("paper", lambda own: timed(1, "", "cpu") if own["seed"] in seeds else None)
-    for name in CLAIMS.keys() - ON_TOY_PROBLEMS:
-        judge(CLAIMS[name], evidence)
+    for claim in (claim for claim in CLAIMS.values() if not claim.on_a_toy):
+        for each in [claim, *claim.by_task.values()]:
+            judge(each, evidence)
     parameters = {"profile": "paper", "overrides": {}, "train": False, "results": tmp_path}
     parameters |= {"device": "cpu", "workers": 1, "fresh_since": 0.0, "backend": "local"}
     planned = set()
@@ -334,9 +370,18 @@ def test_every_run_that_a_verdict_needs_is_planned_by_a_notebook(made_up, tmp_pa
 
 def test_the_published_ledger_is_what_the_committed_records_give(tmp_path):
     study = lihr.Study("smoke", train=False, results=tmp_path).published("small")
-    found, stored = lihr.ledger(study), published("ledger").query("decides")
-    assert list(found["claim"]) == list(CLAIMS)
+    found, stored = lihr.ledger(study, readings=True), published("ledger")
+    assert list(found.query("decides")["claim"]) == list(CLAIMS)
     assert "not run" not in set(found["verdict"])
+    # If a claim's arm and its notebook's drift apart, a reading has no runs and so no row.
+    expected = {
+        (name, task, reading)
+        for name, claim in CLAIMS.items()
+        for task, own in {"all": claim, **claim.by_task}.items()
+        for reading in ["as claimed", *own.readings]
+        if not (own.may_leak and reading == "whole orbit")  # run only where it is needed
+    }
+    assert expected - set(found.set_index(["claim", "task", "reading"]).index) == set()
     stale = "run `lihr publish --profile small --only 11`"
     assert list(found["verdict"]) == list(stored["verdict"]), stale
     for column in ("paper", "ours", "low", "high", "at_least", "at_most"):

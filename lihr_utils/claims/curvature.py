@@ -93,7 +93,7 @@ def _estimator(
     quantity = f"Error in the spiked matrix's trace: {title}"
     band = Band(-math.inf, _ONE_DRAW * claimed)
     says = f"{100 * claimed:g}% (A.4)"
-    return Claim(name, quantity, says, band, measure, "{:.2%}", like_for_like=False)
+    return Claim(name, quantity, says, band, measure, "{:.2%}", like_for_like=False, on_a_toy=True)
 
 
 def _spectra(evidence: Evidence) -> pd.DataFrame:

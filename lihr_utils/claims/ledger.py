@@ -8,7 +8,7 @@ import pandas as pd
 
 from lihr_utils.claims import curvature, gate, language, sharpness, training
 from lihr_utils.claims.evidence import Evidence, NotRunError
-from lihr_utils.claims.rule import NOT_TESTED, Band, Claim, Effect, verdict
+from lihr_utils.claims.rule import AGAINST, FOR, NOT_TESTED, Band, Claim, Effect, verdict
 from lihr_utils.study.frames import NOT_RUN
 from lihr_utils.study.intervals import signed
 from lihr_utils.study.study import Study
@@ -29,6 +29,22 @@ _COLUMNS = [
 
 
 def judge(claim: Claim, evidence: Evidence, **reading: Any) -> dict[str, Any]:
+    """Nothing is said against leak-free LIHR before the whole orbit has had its chance."""
+    row = _judge_once(claim, evidence, **reading)
+    if not claim.may_leak or "partners" in reading or row["verdict"] not in AGAINST:
+        return row
+    leaking = _judge_once(claim, evidence, **reading, partners="orbit")
+    if leaking["verdict"] == NOT_RUN:
+        row |= {"verdict": NOT_TESTED, "sign": None, "size": None, "stopped_by": "orbit"}
+        return row | {"reason": "Leak-free LIHR falls short, and the whole orbit is not run."}
+    if leaking["verdict"] in FOR:
+        reason = f"Leak-free LIHR saves {row['text']}, so the whole orbit is used."
+        return leaking | {"reason": reason}
+    notes = [row["reason"], f"The whole orbit gives {leaking['text']}."]
+    return row | {"reason": " ".join(filter(None, notes))}
+
+
+def _judge_once(claim: Claim, evidence: Evidence, **reading: Any) -> dict[str, Any]:
     """Measure a claim, put the runs that it read through the gate, and apply the rule."""
     evidence.uses, evidence.notes = [], []
     try:
@@ -72,7 +88,7 @@ def _at_each_size(claim: Claim, sizes: list[Evidence], **reading: Any) -> Iterat
         row = judge(claim, size, **reading)
         if row["verdict"] != NOT_RUN:
             yield row | {"profile": size.name, **_claimed(claim)}
-            if not size.uses:  # a toy problem, which is always there at its full size
+            if claim.on_a_toy:  # it is always there at its full size
                 return
 
 

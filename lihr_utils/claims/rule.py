@@ -9,6 +9,7 @@ from lihr_utils.study.intervals import Finding
 REPRODUCED, SAME_DIRECTION, MUCH_SMALLER = "reproduced", "same direction", "much smaller"
 NOT_REPRODUCED, AGREES, DISAGREES = "not reproduced", "agrees", "disagrees"
 INCONCLUSIVE, NOT_TESTED = "inconclusive", "not tested"
+FOR, AGAINST = (REPRODUCED, SAME_DIRECTION, AGREES), (MUCH_SMALLER, NOT_REPRODUCED, DISAGREES)
 
 SAME, OPPOSITE, TIE, UNCLEAR = "same", "opposite", "tie", "unclear"
 SIMILAR, SMALLER, LARGER, INSIDE, OUTSIDE = "similar", "smaller", "larger", "inside", "outside"
@@ -96,11 +97,15 @@ class Claim:
     readings: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     """Other ways to measure it. They explain a verdict, and never give it."""
     by_task: Mapping[str, "Claim"] = field(default_factory=dict)
-    """The same claim on each of its tasks alone, held to the paper's figure for that task."""
+    """The same claim on single tasks, each held to the paper's figure for that task."""
+    may_leak: bool = False
+    """Whether it is judged leak-free, though the paper's LIHR may have used the whole orbit."""
     like_for_like: bool = True
     """False if even the profile `paper` departs from the setting in which it was claimed."""
     within_spread: bool = False
     """Whether the claimed difference is within the paper's own standard deviations."""
+    on_a_toy: bool = False
+    """Whether it is computed on the spot, from no stored run."""
     made_in: str = "paper"
 
 

@@ -96,6 +96,7 @@ def claims() -> list[Claim]:
             no_universal,
             Direction(),
             partial(_in_diagonal_networks, "trace_balancing"),
+            on_a_toy=True,
         ),
         of_the_poster(
             "S5",
@@ -103,6 +104,7 @@ def claims() -> list[Claim]:
             no_universal,
             Band(-math.inf, _WEAK),
             partial(_in_diagonal_networks, "top_usual"),
+            on_a_toy=True,
         ),
         *(
             of_the_paper(

@@ -1,7 +1,7 @@
 """The paper's claims about steps to grok, on the small transformer."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from statistics import fmean
@@ -47,14 +47,13 @@ def _fairest(evidence: Evidence, comparison: Comparison, steps: str) -> Comparis
     for arm in filter(_is_lihr, arms):
         if (runs := evidence.stored(task, arm)) is not None and runs[steps].isna().any():
             _, *leaking = _on_orbit(comparison)
-            if any(evidence.stored(task, each) is None for each in leaking):
-                return comparison
+            is_run = all(evidence.stored(task, each) is not None for each in leaking)
             note = (
                 f"Leak-free {arm.label} misses {steps.removeprefix('steps_to_')}% on "
-                f"{runs['task_title'].iloc[0]}, so the whole orbit is used there."
-            )
+                f"{runs['task_title'].iloc[0]}, "
+            ) + ("so the whole orbit is used there." if is_run else "and the orbit is not run.")
             evidence.notes += [note] * (note not in evidence.notes)
-            return _on_orbit(comparison)
+            return _on_orbit(comparison) if is_run else comparison
     return comparison
 
 
@@ -110,12 +109,11 @@ def _saves(
         task: _saves(name, quantity, says, [c for c in comparisons if c[0] == task], test)
         for task in (tasks if len(tasks) > 1 else [])
     }
-    readings: dict[str, Mapping[str, str]] = dict(_THRESHOLDS)
-    if any(_is_lihr(arm) for _, arm, _ in comparisons):
-        readings |= _PARTNERS
+    may_leak = any(_is_lihr(arm) for _, arm, _ in comparisons)
+    readings = _THRESHOLDS | _PARTNERS if may_leak else _THRESHOLDS
     measure = partial(_saving, comparisons)
     test = test or Direction(margin=TIE_MARGIN)
-    claim = Claim(name, quantity, says, test, measure, "{:.0%}", readings, by_task)
+    claim = Claim(name, quantity, says, test, measure, "{:.0%}", readings, by_task, may_leak)
 
     pairs = [(_tabled_steps(t, one), _tabled_steps(t, other)) for t, one, other in comparisons]
     ratios = [one / other for (one, _), (other, _) in pairs]
@@ -154,7 +152,9 @@ def claims() -> list[Claim]:
     ]
 
     def on_add(name: str, quantity: str, says: str, one: Arm, other: Arm) -> Claim:
-        return _saves(name, f"{quantity}, on a + b", says, [("add", one, other)])
+        tasks = ["add"] if one.changes or other.changes else MAIN  # Table 1 has no controls
+        own = {t: _saves(name, f"{quantity}, on a + b", says, [(t, one, other)]) for t in tasks}
+        return replace(own["add"], by_task=own if len(own) > 1 else {})
 
     def on_quad(name: str, quantity: str, says: str, one: Arm, test: Band | None = None) -> Claim:
         quantity = f"{quantity} against weight decay, on a² + ab + b²"
