@@ -354,8 +354,12 @@ def test_times_are_compared_on_one_kind_of_cpu_alone(made_up, hardware, device, 
 
 def test_every_run_that_a_verdict_needs_is_planned_by_a_notebook(made_up, tmp_path):
     profile = profile_of("paper")
-    seeds = {*profile.seeds, *profile.curvature.population_seeds}
-    evidence = made_up("paper", lambda own: timed(1, "", "cpu") if own["seed"] in seeds else None)
+
+    def without_extra_seeds(own):
+        in_population = own["max_steps"] == profile.curvature.population_steps
+        return timed(1, "", "cpu") if in_population or own["seed"] in profile.seeds else None
+
+    evidence = made_up("paper", without_extra_seeds)
     for claim in (claim for claim in CLAIMS.values() if not claim.on_a_toy):
         for each in [claim, *claim.by_task.values()]:
             judge(each, evidence)
