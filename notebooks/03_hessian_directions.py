@@ -24,9 +24,9 @@
 # towards inputs with another? And if so, is that more than a difference in its confidence?
 #
 # **The answer.** Yes, once it generalises. Our small transformer starts level, stays level while it
-# memorises, and ends 2.5 times flatter towards the same label. A small Llama ends 2.1 times
-# flatter. But most of that gap goes with the model's confidence: with confidence taken out, the
-# transformer's 2.5 becomes 1.2.
+# memorises, and ends 2.5 times flatter towards the same label. But most of that gap goes with the
+# model's confidence: with confidence taken out, the 2.5 becomes 1.2. A small Llama, which never gets
+# past memorising, ends only 1.1 times flatter.
 #
 # **What the paper says** (Zhang, Zhang, Liu and Ré, 2025, Figures 3 and 5). On a Llama language
 # model with a billion weights, the two directions start level. Then the invariant one, which keeps
@@ -173,9 +173,12 @@ study.figure("figure_3", over_training("trace", "Hessian trace"), measured, alt=
 # Where orange lies above blue, the invariant direction is the flatter. The lower panels show what
 # each model has learnt by then. The transformer has memorised its training set by step 500, and the
 # two directions are still level there. They part as the held-out accuracy leaves its plateau near
-# 50%, which a model reaches by knowing only that $a + b = b + a$. The Llama generalises early, and
-# its directions part early. Mixing itself matters more than its direction: the unmixed trace, in
-# grey, ends far below both.
+# 50%, which a model reaches by knowing only that $a + b = b + a$. The Llama stays on that plateau, as
+# the paper's does under SAM, and its two directions stay close. Mixing itself matters more than its
+# direction: the unmixed trace, in grey, ends far below both.
+#
+# The footer counts the Llama's measurements at steps 400 and 600. Their weights were trained again on
+# another kind of CPU, which [rounds differently](../docs/store.md#repeatability).
 #
 # ## Figure 5: the perturbed loss
 
@@ -185,7 +188,7 @@ study.figure("figure_5", over_training("loss", "perturbed loss"), measured, alt=
 
 # %% [markdown]
 # The loss parts sooner than the trace. Even a model that has only memorised is less confused by a
-# mix of two inputs that share an answer. As it generalises, the loss towards the same label falls
+# mix of two inputs that share an answer. As the transformer generalises, its loss towards the same label falls
 # further.
 #
 # ## How large is the gap?
@@ -235,7 +238,9 @@ caption = "Different label over same label at the last step, with a number for e
 study.table("direction_ratios", ratios, caption, measured, shown)
 
 # %% [markdown]
-# Every ratio is above 1, as in the paper, and about half of its size or less. Leaving out the
+# Every ratio is above 1, as in the paper, if only just for the Llama. But the transformer's are about
+# half of the paper's or less, and the Llama's about a quarter or less. That Llama has a ten-thousandth
+# of the weights and trains for 800 steps, so the gap may well grow with either. Leaving out the
 # held-out partners makes the ratios a little larger, so they owe nothing to those.
 #
 # ## Is it only confidence?

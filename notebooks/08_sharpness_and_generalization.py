@@ -300,8 +300,8 @@ show("sharpness_ood", taus.join(ranges, on="group"), measures, caption, shifted)
 
 # %% [markdown]
 # There is nothing to rank here. The models that never met a large operand all guess, and their
-# errors lie within one point of each other, so their τ orders mere noise. Over all models, a
-# measure scores well just by telling the two kinds apart. This population cannot test the poster's
+# errors lie within one point of each other, so their τ orders mere noise. Over all models, no
+# measure's τ can be told from zero. This population cannot test the poster's
 # remark that sharper minima may do better out of domain.
 #
 # ## A model that we understand

@@ -34,8 +34,17 @@ def test_03_on_the_transformer():
 
 def test_03_on_the_llama():
     last = ratios_of("Small Llama").groupby("seed").tail(1)
-    says("03", f"Llama ends {last['trace', 'orbit', False].mean():.1f} times flatter")
+    says("03", f"ends only {last['trace', 'orbit', False].mean():.1f} times flatter")
     assert (last > 1).all(axis=None)
+    assert max(last["trace", "orbit", False] / 4.8) < 0.27
+    assert max(last["loss", "orbit", False] / 9.8) < 0.27
+    measured = published("measurements_03")
+    llama = measured.query("arm == 'Small Llama'")
+    assert llama["test_acc"].max() < 0.55
+    says("03", f"trains for {llama['step'].max():.0f} steps")
+    again = measured.query("replicate")
+    assert set(again["arm"]) == {"Small Llama"}
+    says("03", "at steps {:.0f} and {:.0f}.".format(*sorted(set(again["step"]))))
 
 
 def test_03_on_how_far_to_mix():
@@ -169,6 +178,7 @@ def test_08_on_rescaling():
 def test_08_out_of_domain():
     others = published("sharpness_ood").query("group == 'Others'").iloc[0]
     assert 0.95 < others["lowest_error"] <= others["highest_error"] < others["lowest_error"] + 0.01
+    assert published("sharpness_ood").query("group == 'All'").eval("low < 0 < high").all()
 
 
 def test_08_on_diagonal_networks():

@@ -32,7 +32,7 @@ def _direction_ratio(
     quantity: str,
     step: int | None,
     evidence: Evidence,
-    direction: str = "train",
+    direction: str = "orbit",
     normalised: bool = False,
     on_log_scale: bool = True,
 ) -> Finding:
@@ -114,7 +114,7 @@ def _coreset_speed_up(evidence: Evidence, on_log_scale: bool = True) -> Finding:
 def claims() -> list[Claim]:
     on_a_small_llama = partial(Claim, like_for_like=False)
     directions: dict[str, dict[str, Any]] = {
-        "whole orbit": {"direction": "orbit"},
+        "leak-free": {"direction": "train"},
         "normalised logits": {"normalised": True},
     }
     plain_mean: dict[str, dict[str, Any]] = {"plain mean": {"on_log_scale": False}}
