@@ -19,8 +19,8 @@ def mixed_batch(model: nn.Module, batch: Any, drawn: Columns, alpha: float) -> I
     name = input_name(model)
     inputs = input_of(batch, name)
     parts = batch if isinstance(batch, Mapping) else {name: inputs}
-    tables = [module for module in model.modules() if isinstance(module, nn.Embedding)]
-    if not (inputs.is_floating_point() or tables or (inputs.ndim == 2 and token_embeddings(model))):
+    tokens = not inputs.is_floating_point()
+    if tokens and not (_tables(model) or (inputs.ndim == 2 and token_embeddings(model))):
         raise ValueError(
             f"Inputs of {inputs.dtype} are mixed as token ids, but the model has no nn.Embedding. "
             + IF_IMAGES
@@ -32,9 +32,9 @@ def mixed_batch(model: nn.Module, batch: Any, drawn: Columns, alpha: float) -> I
             if parts[key].is_floating_point():
                 stack.enter_context(mixed_inputs(model, parts[key], partners, alpha))
             else:
-                embeddings = token_embeddings(model) if key == name else tables
+                embeddings = token_embeddings(model) if key == name else _tables(model)
                 stack.enter_context(mixed_embeddings(embeddings, parts[key], partners, alpha, key))
-        if "token_type_ids" not in parts:
+        if tokens and "token_type_ids" not in parts:
             stack.enter_context(_watched_token_types(model, inputs, drawn[name]))
         yield
 
@@ -79,6 +79,10 @@ def _intercepted(modules: Iterable[nn.Module], wrapper: Callable[..., Any]) -> I
         yield
 
 
+def _tables(model: nn.Module) -> list[nn.Module]:
+    return [module for module in model.modules() if isinstance(module, nn.Embedding)]
+
+
 def token_embeddings(model: nn.Module) -> list[nn.Module]:
     """Return a Hugging Face model's input embedding, however wrapped, or else every table."""
     for module in model.modules():
@@ -87,7 +91,7 @@ def token_embeddings(model: nn.Module) -> list[nn.Module]:
             in_two = getattr(getattr(module, "config", None), "is_encoder_decoder", False)
             encoder: Any = getattr(module, "get_encoder", None)
             return [encoder().get_input_embeddings() if in_two else find()]
-    return [module for module in model.modules() if isinstance(module, nn.Embedding)]
+    return _tables(model)
 
 
 @contextmanager

@@ -465,6 +465,8 @@ def test_one_transform_serves_a_task_the_block_and_the_trace():
         found = measure(model, plain_loss, [(x, y)], transform=task.transform, alpha=0.3)
         by_hand = measure(model, mixed_loss, [(x, y)], lambda _, g: (task.transform(x, g),))
         assert found.value == pytest.approx(by_hand.value, rel=1e-5)
+    with pytest.raises(IndexError, match="batched=True"):
+        lihr.LIHR(model, task.transform)(x).__enter__()
     with pytest.raises(ValueError, match="pass transform= or mix="):
         lihr.invariant_trace(model, plain_loss, [(x, y)])
 

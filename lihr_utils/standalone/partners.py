@@ -59,11 +59,9 @@ class Partners:
         if not self._held_out or not forms:
             return []
         keys = self._rounded.get(inputs.dtype, self._held_out)
-        return [
-            row
-            for row, values in zip(rows, _comparable(inputs[rows]), strict=True)
-            if any(_key(values[masks[row]]) in keys for masks in forms)
-        ]
+        values = _comparable(inputs if len(rows) == len(inputs) else inputs[rows])
+        pairs = zip(rows, values, strict=True)
+        return sorted({row for row, x in pairs for masks in forms if _key(x[masks[row]]) in keys})
 
     def check_held_out(self, batch: Any) -> None:
         """On the first batch, speak up if the held-out examples could keep nothing out, or all."""
@@ -104,7 +102,8 @@ class Partners:
         for waiting in [rows] if self.batched else [[row] for row in rows]:
             for _ in range(DRAWS):
                 where: Any = waiting if self.batched else (waiting[0], kept[waiting[0]])
-                result = transformed(self.transform, inputs[where], self.name, generator)
+                where = ... if where is rows else where  # a list of all rows is slow to index by
+                result = self._transformed(inputs[where], generator)
                 for key in result.keys() & given.keys():
                     if key not in drawn:
                         drawn[key] = given[key].clone()
@@ -117,6 +116,14 @@ class Partners:
         check_alignment(given, drawn, self.name)
         self._check_labels(inputs, drawn[self.name], kept)
         return drawn
+
+    def _transformed(self, inputs: Tensor, generator: torch.Generator) -> Columns:
+        try:
+            return transformed(self.transform, inputs, self.name, generator)
+        except IndexError as error:
+            if not self.batched:
+                error.add_note("If the transform takes a batch, as a Task's does: batched=True.")
+            raise
 
     def _check_labels(self, inputs: Tensor, partners: Tensor, kept: Sequence[Any]) -> None:
         if (label := self.label) is None:
