@@ -28,5 +28,5 @@ def hardest_partners(step: Step, alpha: Number, candidates: int) -> Tensor:
 
 
 def _of_largest_loss(drawn: list[Tensor], losses: list[Tensor]) -> Tensor:
-    hardest = torch.stack(losses).argmax(dim=0)
-    return torch.stack(drawn).take_along_dim(hardest[None, :, None], dim=0)[0]
+    hardest, rows = torch.stack(losses).argmax(dim=0), torch.stack(drawn).flatten(2)
+    return rows.take_along_dim(hardest[None, :, None], dim=0).view_as(drawn[0])

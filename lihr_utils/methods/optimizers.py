@@ -1,5 +1,6 @@
 """The optimisers by name. Each is a list of stages that step in turn, after any gradient rule."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,9 @@ GROKFAST_MEMORY, GROKFAST_GAIN = 0.98, 2.0
 ROW_NORM = 2.0
 _TINY = 1e-30
 
+Betas = tuple[float, float]
+Stages = Iterator[Optimizer]
+
 
 @dataclass(frozen=True)
 class Weights:
@@ -25,8 +29,8 @@ class Weights:
 class _Stage(Optimizer):
     """Calls `update(weight, gradient, state)` on each weight that has a gradient."""
 
-    def __init__(self, weights: list[Tensor], update: Callable[..., None]) -> None:
-        super().__init__(weights, {})
+    def __init__(self, weights: list[Tensor], update: Callable[..., None], lr: float = 0) -> None:
+        super().__init__(weights, {"lr": lr})
         self.update = update
 
     @torch.no_grad()
@@ -42,11 +46,15 @@ def _average(state: dict[str, Tensor], like: Tensor) -> Tensor:
     return state["average"]
 
 
-def adamw(weights: Weights, lr: float, decay: float) -> Iterator[Optimizer]:
-    yield torch.optim.AdamW(weights.all, lr, ADAM_BETAS, weight_decay=decay, fused=True)
+def adamw(weights: Weights, lr: float, decay: float, betas: Betas = ADAM_BETAS) -> Stages:
+    yield torch.optim.AdamW(weights.all, lr, betas, weight_decay=decay, fused=True)
 
 
-def grokfast(weights: Weights, lr: float, decay: float) -> Iterator[Optimizer]:
+def sgd(weights: Weights, lr: float, decay: float) -> Stages:
+    yield torch.optim.SGD(weights.all, lr, weight_decay=decay)
+
+
+def grokfast(weights: Weights, lr: float, decay: float, betas: Betas = ADAM_BETAS) -> Stages:
     """Amplify the slow part of the gradient (Lee, Kang, Kim and Lee, 2024)."""
 
     def amplify(_: Tensor, gradient: Tensor, state: dict[str, Tensor]) -> None:
@@ -54,10 +62,10 @@ def grokfast(weights: Weights, lr: float, decay: float) -> Iterator[Optimizer]:
         gradient.add_(slow, alpha=GROKFAST_GAIN)
 
     yield _Stage(weights.all, amplify)
-    yield from adamw(weights, lr, decay)
+    yield from adamw(weights, lr, decay, betas)
 
 
-def ortho_grad(weights: Weights, lr: float, decay: float) -> Iterator[Optimizer]:
+def ortho_grad(weights: Weights, lr: float, decay: float, betas: Betas = ADAM_BETAS) -> Stages:
     """Drop the part of the gradient that only scales a tensor (Prieto et al., 2025)."""
 
     def project(weight: Tensor, gradient: Tensor, _: object) -> None:
@@ -66,29 +74,30 @@ def ortho_grad(weights: Weights, lr: float, decay: float) -> Iterator[Optimizer]
         gradient.mul_(length / (gradient.norm() + _TINY))
 
     yield _Stage(weights.all, project)
-    yield from adamw(weights, lr, decay)
+    yield from adamw(weights, lr, decay, betas)
 
 
-def muon(weights: Weights, lr: float, decay: float) -> Iterator[Optimizer]:
+def muon(weights: Weights, lr: float, decay: float, betas: Betas = ADAM_BETAS) -> Stages:
     """Orthogonalise the updates of the hidden matrices, at the size of AdamW's on the rest."""
     matrices = [weight for weight in weights.hidden if weight.ndim == 2]
     yield torch.optim.Muon(matrices, lr, decay, adjust_lr_fn="match_rms_adamw")
     if rest := [weight for weight in weights.all if not any(weight is m for m in matrices)]:
-        yield from adamw(Weights(rest, []), lr, decay)
+        yield from adamw(Weights(rest, []), lr, decay, betas)
 
 
-def norm_clip(weights: Weights, lr: float, decay: float) -> Iterator[Optimizer]:
+def norm_clip(weights: Weights, lr: float, decay: float) -> Stages:
     """Take Lion's step without decay, then cap each hidden row's norm ("Clip to Grok", 2026)."""
 
     def lion(weight: Tensor, gradient: Tensor, state: dict[str, Tensor]) -> None:
-        momentum = _average(state, gradient)
-        weight.sub_(momentum.lerp(gradient, 1 - LION_BETAS[0]).sign_(), alpha=lr)
+        momentum, rate = _average(state, gradient), signs.param_groups[0]["lr"]
+        weight.sub_(momentum.lerp(gradient, 1 - LION_BETAS[0]).sign_(), alpha=rate)
         momentum.lerp_(gradient, 1 - LION_BETAS[1])
 
     def clip(weight: Tensor, *_: object) -> None:
         weight.div_((weight.norm(dim=-1, keepdim=True) / ROW_NORM).clamp(min=1))
 
-    yield _Stage(weights.all, lion)
+    signs = _Stage(weights.all, lion, lr)
+    yield signs
     yield _Stage(weights.hidden, clip)
 
 
@@ -99,4 +108,20 @@ def start_on_sphere(weights: list[Tensor]) -> None:
         weight.mul_(ROW_NORM / (weight.norm(dim=-1, keepdim=True) + _TINY))
 
 
-OPTIMIZERS = {build.__name__: build for build in (adamw, grokfast, ortho_grad, muon, norm_clip)}
+OPTIMIZERS: dict[str, Callable[..., Stages]] = {
+    build.__name__: build for build in (adamw, grokfast, ortho_grad, muon, norm_clip, sgd)
+}
+WITH_BETAS = ("adamw", "grokfast", "ortho_grad", "muon")
+
+SCHEDULES: dict[str, Callable[[float], float]] = {
+    "constant": lambda done: 1.0,
+    "linear": lambda done: 1 - done,
+    "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
+}
+
+
+def rate_factor(schedule: str, step: int, warmup_steps: int, max_steps: int) -> float:
+    """Return the share of the full rate for the update after `step` steps."""
+    if step < warmup_steps:
+        return (step + 1) / warmup_steps
+    return SCHEDULES[schedule]((step - warmup_steps) / (max_steps - warmup_steps or 1))

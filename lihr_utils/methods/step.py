@@ -65,8 +65,9 @@ class Step(ABC):
         self.count_pass()
         for start in range(0, self.labels.shape[-1], self.rows_at_once):
             rows = slice(start, start + self.rows_at_once)
-            own_partners = None if partners is None else partners[..., rows, :]
-            yield self.forward(self.inputs[..., rows, :], labels[..., rows], own_partners, alpha)
+            part = (slice(None), rows)[-self.labels.ndim :]  # a stack's members come first
+            own_partners = None if partners is None else partners[part]
+            yield self.forward(self.inputs[part], labels[..., rows], own_partners, alpha)
 
     @torch.no_grad()
     def losses(self, partners: Tensor, alpha: Number) -> Tensor:

@@ -4,11 +4,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from lihr_utils.mixing import mixed_embeddings, token_embeddings
 from lihr_utils.models.language import NO_TARGET, LanguageModel
 from lihr_utils.models.shared_prefixes import fast_logits
 from lihr_utils.models.transformer import Transformer
 
-Model = Transformer | LanguageModel
+Model = nn.Module
+"""A `Transformer`, a `LanguageModel`, or a user's own module from inputs to logits."""
 
 
 def answer_tokens(model: Model, labels: Tensor) -> Tensor:
@@ -22,9 +24,30 @@ def answer_logits(
     """Return logits of shape (batch, tokens, vocabulary), in 32 bits or more."""
     if isinstance(model, LanguageModel):
         logits = model.answer_logits(inputs, labels, partners, alpha)
-    else:
+    elif isinstance(model, Transformer) and model.as_built:
         logits = fast_logits(model, inputs, partners, alpha)[:, None]
+    else:
+        logits = _own_logits(model, inputs, partners, alpha)[:, None]
     return logits.to(torch.promote_types(logits.dtype, torch.float32))
+
+
+def _own_logits(model: Model, inputs: Tensor, partners: Tensor | None, alpha: float) -> Tensor:
+    if partners is None or alpha in (0, 1):
+        return model(partners if partners is not None and alpha else inputs)
+    if inputs.is_floating_point():
+        return model(inputs.lerp(partners, alpha))
+    logits = None
+    try:
+        with mixed_embeddings(token_embeddings(model), inputs, partners, alpha):
+            logits = model(inputs)
+    except RuntimeError:
+        if logits is None:
+            raise
+        raise ValueError(
+            "Tokens are mixed as embeddings, so the model must pass its whole input through an "
+            "nn.Embedding. Slice or reshape after that, as in self.embed(inputs)[:, 0]."
+        ) from None
+    return logits
 
 
 def answer_losses(logits: Tensor, tokens: Tensor) -> Tensor:
@@ -55,8 +78,10 @@ def hidden_weights(model: Model) -> list[Tensor]:
     """Return the trainable tensors that belong to no embedding and not to the output layer."""
     if isinstance(model, LanguageModel):
         edges = [model.lm.get_input_embeddings(), model.lm.get_output_embeddings()]
-    else:
+    elif isinstance(model, Transformer):
         edges = [model.embed, model.head]
+    else:
+        edges = [module for module in model.modules() if isinstance(module, nn.Linear)][-1:]
     edges += [module for module in model.modules() if isinstance(module, nn.Embedding)]
     outer = {id(weight) for module in filter(None, edges) for weight in module.parameters()}
     return [w for w in model.parameters() if w.requires_grad and id(w) not in outer]
@@ -64,7 +89,9 @@ def hidden_weights(model: Model) -> list[Tensor]:
 
 def stored_weights(model: Model) -> dict[str, Tensor]:
     """Return what a checkpoint holds: tied weights once, and no frozen, pretrained ones."""
-    all_needed = isinstance(model, Transformer) or model.source is None
+    if not isinstance(model, LanguageModel):
+        return dict(model.named_parameters()) | dict(model.named_buffers())
+    all_needed = model.source is None
     return {name: w for name, w in model.named_parameters() if all_needed or w.requires_grad}
 
 

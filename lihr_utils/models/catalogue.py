@@ -54,7 +54,7 @@ SIZED_BY_SETTINGS = ["transformer", *_FAMILIES]
 BUILT_IN = [*SIZED_BY_SETTINGS, *PRESETS]
 
 
-def is_pretrained(model: str | Spec) -> bool:
+def is_pretrained(model: object) -> bool:
     return isinstance(model, str) and model not in BUILT_IN
 
 

@@ -55,6 +55,9 @@ class Transformer(nn.Module):
     With `embedding_rank`, the embedding table is a product A·B, as GrokTransfer needs it.
     """
 
+    as_built = True
+    """False once a user's factory has had it: the fast path would pass over what they changed."""
+
     def __init__(
         self,
         vocab_size: int,

@@ -9,11 +9,13 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from lihr_utils.checks import brief, known_name, unknown_name
 from lihr_utils.methods import METHODS
+from lihr_utils.methods.optimizers import WITH_BETAS
 from lihr_utils.models.catalogue import is_pretrained, read_model
 from lihr_utils.profiles.curvature import CurvatureSizes
 from lihr_utils.profiles.leaderboard import LeaderboardSizes
 from lihr_utils.reading import parse_yaml
 from lihr_utils.runs.config import METHOD_SETTINGS, MODEL_SETTINGS, RunConfig, model_settings
+from lihr_utils.runs.own_code import Function
 from lihr_utils.settings import Settings
 from lihr_utils.tasks.catalogue import LANGUAGE_TASKS, TASK_SETTINGS, TASKS, task_defaults
 from lihr_utils.tasks.graphs import QUESTIONS
@@ -119,7 +121,7 @@ class Profile(Settings):
 
     def trains(self, config: RunConfig) -> bool:
         own = self.text_methods if config.model != "transformer" else []
-        return config.method in (*self.methods, *own)
+        return callable(config.method) or config.method in (*self.methods, *own)
 
     def methods_on(self, task: str) -> list[str]:
         """List `text_methods`, less GrokTransfer where it has no numbers' rows to replace."""
@@ -144,21 +146,24 @@ class Profile(Settings):
         settings = (
             {"model": "transformer"} | _changed(shared, self.per_task.get(task, {})) | changes
         )
-        return settings | {
-            "model": "transformer" if task in OPERATIONS else read_model(settings["model"])
-        }
+        if not callable(model := settings["model"]):
+            model = "transformer" if task in OPERATIONS else read_model(model)
+        return settings | {"model": model}
 
-    def config(self, task: str | Task, method: str, seed: int, **changes: Any) -> RunConfig:
+    def config(
+        self, task: str | Task, method: str | Function, seed: int, **changes: Any
+    ) -> RunConfig:
         """Make a config. A setting goes to the methods, models and tasks that take it."""
         name = task if isinstance(task, str) else task.name
         settings = self._settings_for(name, **changes)
         if (own := settings.pop(_SAMS_BUDGET, None)) is not None and method == "sam":
             settings["max_steps"] = own
-        takes = [*METHODS[method].defaults, *model_settings(settings["model"])]
+        takes = [] if callable(method) else [*METHODS[method].defaults]
+        takes += model_settings(settings["model"])
         takes += [*task_defaults(task), "split_seed"] if isinstance(task, str) else []
         unused = {*METHOD_SETTINGS, *MODEL_SETTINGS, *TASK_SETTINGS, "split_seed"} - {*takes}
-        if str(settings.get("optimizer")).lower() == "norm_clip":
-            unused.add("weight_decay")
+        if (optimizer := str(settings.get("optimizer", "adamw")).lower()) not in WITH_BETAS:
+            unused |= {"betas", "weight_decay"} if optimizer == "norm_clip" else {"betas"}
         unused |= {key for key, owner in _ONE_METHOD_ONLY.items() if method != owner}
         settings = {key: value for key, value in settings.items() if key not in unused}
         # Notebook 03 measures along these runs.

@@ -9,7 +9,7 @@ from lihr_utils.methods.optimizers import OPTIMIZERS
 from lihr_utils.settings import Settings, list_of, whole
 from lihr_utils.tasks.modular import OPERATIONS
 
-CONTESTANTS = [*OPTIMIZERS, "small_init"]
+CONTESTANTS = [*(name for name in OPTIMIZERS if name != "sgd"), "small_init"]
 _NAMES_IN: dict[str, tuple[str, Any]] = {
     "contestants": ("contestant", CONTESTANTS),
     "confirmation_tasks": ("task", OPERATIONS),

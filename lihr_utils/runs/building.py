@@ -12,6 +12,7 @@ from lihr_utils.models.spelling import aligned_words
 from lihr_utils.models.transformer import Transformer
 from lihr_utils.randomness import keyed_default_generator, keyed_generator
 from lihr_utils.runs.config import RunConfig, uses_group
+from lihr_utils.runs.own_code import own_model
 from lihr_utils.tasks.task import Task
 
 _ALIGNMENT_DRAWS = 8
@@ -20,6 +21,8 @@ _ALIGNMENT_DRAWS = 8
 def architecture(config: RunConfig) -> dict[str, Any]:
     """Return the arguments of `Transformer`, or those of `LanguageModel` under that key."""
     task, settings = config.build_task(), config.settings
+    if callable(config.model):
+        return {"factory": settings["model"]}
     shared = {
         "vocab_size": task.vocab_size,
         "num_classes": task.num_classes,
@@ -46,6 +49,7 @@ def lora_of(config: RunConfig) -> tuple[int, float] | None:
 def spec_of(config: RunConfig) -> Spec:
     """Describe a language model that starts from random weights."""
     task, model = config.build_task(), config.model
+    assert not callable(model)
     if isinstance(model, str):
         model = PRESETS.get(model) or family_spec(model, config.width, config.layers, config.heads)
     needed = max(task.vocab_size, task.num_classes)
@@ -79,8 +83,13 @@ def build_model(architecture: dict[str, Any], seed: int) -> Model:
 
 
 def initial_model(config: RunConfig) -> Model:
-    model = build_model(architecture(config), config.seed)
-    if isinstance(model, Transformer) and config.init_std is not None:
+    config._check_code()
+    if callable(config.model):
+        with keyed_default_generator(config.seed, "initialisation"):
+            model = own_model(config.model, config.build_task())
+    else:
+        model = build_model(architecture(config), config.seed)
+    if isinstance(model, Transformer) and model.as_built and config.init_std is not None:
         model.scale_embeddings(config.init_std)
     if config.optimizer == "norm_clip":
         start_on_sphere(list(model.parameters()))

@@ -2,19 +2,23 @@
 
 import hashlib
 import json
+import os
 import re
 import warnings
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, Self
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from pydantic import Field, ValidationInfo, field_validator, model_validator
+from pydantic import Field, PrivateAttr, ValidationInfo, field_validator, model_validator
 
 from lihr_utils.checks import known_name
-from lihr_utils.methods import METHODS
-from lihr_utils.methods.optimizers import OPTIMIZERS
-from lihr_utils.models.catalogue import SIZED_BY_SETTINGS, is_pretrained, read_model
+from lihr_utils.methods import METHODS, Method
+from lihr_utils.methods.optimizers import ADAM_BETAS, OPTIMIZERS, SCHEDULES, WITH_BETAS
+from lihr_utils.models.catalogue import BUILT_IN, SIZED_BY_SETTINGS, is_pretrained, read_model
 from lihr_utils.models.pretrained import is_folder, resolve_revision
-from lihr_utils.settings import Settings, above_zero, at_least_zero, whole
+from lihr_utils.runs.curve import GROKKED
+from lihr_utils.runs.fingerprint import fingerprint
+from lihr_utils.runs.own_code import checked, checked_metrics, name_of
+from lihr_utils.settings import Settings, above_zero, at_least_zero, share, whole
 from lihr_utils.tasks.catalogue import (
     TASK_SETTINGS,
     TASKS,
@@ -42,17 +46,30 @@ _NAMES: dict[str, Iterable[str]] = {
     "method": METHODS,
     "partners": PARTNER_RULES,
     "optimizer": OPTIMIZERS,
+    "schedule": SCHEDULES,
     "precision": ["float32", "bfloat16"],
 }
+_OWN_CODE = {"model": BUILT_IN, "method": list(METHODS), "optimizer": list(OPTIMIZERS)}
+"""The settings that may be a user's function, and their built-in names."""
 _SIZES = ["width", "layers", "heads"]
 _LANGUAGE_SETTINGS = ["lora_rank", "lora_alpha", "gradient_checkpointing"]
 MODEL_SETTINGS = [*_SIZES, *_LANGUAGE_SETTINGS, "init_std", "revision"]
 _NOT_IN_THE_ID = ["max_steps", "checkpoint_every", "keep_weights"]
 _NOT_IN_THE_ID += ["micro_batch_size", "gradient_checkpointing"]  # these fit a run to a machine
+_Beta = Annotated[float, Field(ge=0, lt=1)]
 
 
-def model_settings(model: str | dict[str, Any]) -> list[str]:
+def method_preset(method: str | Callable[..., Any], has_group: bool = True) -> Method:
+    """A user's method takes partners, by default from the task's group if it has one."""
+    if isinstance(method, str):
+        return METHODS[method]
+    return Method(method, {"partners": "train" if has_group else "same_label", "dropout": 0.0})
+
+
+def model_settings(model: str | dict[str, Any] | Callable[..., Any]) -> list[str]:
     """List those of `MODEL_SETTINGS` that a model takes."""
+    if callable(model):
+        return []
     sizes = _SIZES if model in SIZED_BY_SETTINGS else []
     if model == "transformer":
         return [*sizes, "init_std"]
@@ -62,7 +79,8 @@ def model_settings(model: str | dict[str, Any]) -> list[str]:
 class RunConfig(Settings):
     """Everything that decides a run. The defaults are the paper's setting for a + b.
 
-    A method's own settings default to its preset; see docs/reference.md.
+    A method's own settings default to its preset; see docs/reference.md. `model`, `method` and
+    `optimizer` may be functions of your own, as that page shows.
 
     >>> RunConfig(task="add", p=47, method="lihr_rand", sigma=0.02).settings["alpha"]
     0.2
@@ -78,7 +96,7 @@ class RunConfig(Settings):
     split_seed: int | None = whole(None, 0, 2**63 - 1)
     validation_fraction: float | None = Field(None, gt=0, lt=1, description="a number in (0, 1)")
 
-    model: str | dict[str, Any] = "transformer"
+    model: str | dict[str, Any] | Callable[..., Any] = "transformer"
     width: int = whole(128, 1, 16_384)
     layers: int = whole(2, 1, 128)
     heads: int = whole(4, 1, 128)
@@ -87,7 +105,7 @@ class RunConfig(Settings):
     lora_rank: int | None = whole(None, 1, 4096)
     lora_alpha: float | None = above_zero(None)
 
-    method: str = "weight_decay"
+    method: str | Callable[..., Any] = "weight_decay"
     alpha: float | None = Field(None, ge=0, le=1, description="a number in [0, 1]")
     sigma: float | None = at_least_zero(None)
     partners: str | None = None
@@ -99,13 +117,21 @@ class RunConfig(Settings):
     embedding_rank: int | None = whole(None, 1, 2048)
     transfer_steps: int | None = whole(None, 1, 10_000_000)
 
-    optimizer: str = "adamw"
+    optimizer: str | Callable[..., Any] = "adamw"
     lr: float = above_zero(1e-4)
     weight_decay: float = at_least_zero(1.0)
-    batch_size: int = whole(512, 1, 65_536)
+    betas: tuple[_Beta, _Beta] = Field(ADAM_BETAS, description="two numbers in [0, 1)")
+    grad_clip: float | None = above_zero(None)
+    warmup_steps: int = whole(0, 0, 10_000_000)
+    schedule: str = "constant"
+    batch_size: Annotated[int, Field(ge=1, le=65_536)] | Literal["full"] = Field(
+        512, description="a whole number from 1 to 65,536, or 'full'"
+    )
     max_steps: int = whole(30_000, 1, 10_000_000)
     eval_every: int = whole(100, 1, 10_000_000)
     fixed_budget: bool = Field(False, description="true or false")
+    target_accuracy: float = share(GROKKED)
+    metrics: dict[str, Callable[..., Any]] | None = None
     checkpoint_every: int | None = whole(None, 1, 10_000_000)
     keep_weights: bool = Field(True, description="true or false")
     seed: int = whole(0, 0, 2**63 - 1)
@@ -114,7 +140,16 @@ class RunConfig(Settings):
     micro_batch_size: int | None = whole(None, 1, 65_536)
     gradient_checkpointing: bool = Field(False, description="true or false")
 
-    _read_model = field_validator("model", mode="before")(read_model)
+    _code: dict[str, str] = PrivateAttr(default_factory=dict)
+    """The digests of the user's functions, as they were when this config was made."""
+    _made_in: int | None = PrivateAttr(None)
+
+    _read_metrics = field_validator("metrics", mode="before")(checked_metrics)
+
+    @field_validator("model", mode="before")
+    @classmethod
+    def _read_model(cls, value: Any) -> Any:
+        return checked("model", value) if callable(value) else read_model(value)
 
     @field_validator(*_NAMES, mode="before")
     @classmethod
@@ -122,6 +157,8 @@ class RunConfig(Settings):
         field = str(info.field_name)
         if value is None or isinstance(value, Task):
             return value
+        if callable(value) and field in _OWN_CODE:
+            return checked(field, value)
         if field == "method" and isinstance(value, str) and value.lower() in OPTIMIZERS:
             raise ValueError(
                 f"method={value!r}: that is an optimiser, which goes with any method. "
@@ -146,9 +183,57 @@ class RunConfig(Settings):
             size -= validation_size(size, self.validation_fraction)
         if self.method == "grok_transfer" and size < 2:
             raise ValueError("grok_transfer needs two training inputs, to cut a validation split.")
+        if self.schedule != "constant" and self.warmup_steps >= self.max_steps:
+            raise ValueError(
+                f"warmup_steps={self.warmup_steps}: must be below max_steps={self.max_steps}, at "
+                f"which a {self.schedule} schedule ends."
+            )
         self._check_model()
         self._warn_of_unused_settings()
+        if code := self._digests():
+            self._code, self._made_in = code, os.getpid()
         return self
+
+    def _digests(self) -> dict[str, str]:
+        own = {name: value for name in _OWN_CODE if callable(value := getattr(self, name))}
+        own |= {"metrics": tuple(self.metrics.items())} if self.metrics else {}
+        return {name: fingerprint(value) for name, value in own.items()}
+
+    def _changed_code(self) -> str:
+        """Name the user's functions that are no longer what the id says."""
+        changed = [name for name, digest in self._digests().items() if digest != self._code[name]]
+        return " and ".join(f"{name}={self._named(name)}" for name in changed)
+
+    def _check_code(self) -> None:
+        if not (changed := self._changed_code()):
+            return
+        if self._made_in != os.getpid():
+            raise ValueError(
+                f"{changed} is not the same in a worker. If you have edited its module, restart "
+                "Python. If it changes a value outside itself, such as a list, use workers=1."
+            )
+        warnings.warn(
+            f"{changed}, or a value that it uses, has changed since the run got its id, which does "
+            "not show that. A method can keep what it changes in step.state.",
+            stacklevel=2,
+        )
+
+    def _named(self, field: str) -> Any:
+        """Return a setting as a record holds it: a function by its name."""
+        value = getattr(self, field)
+        if field == "metrics":
+            return ", ".join(value)
+        return name_of(value, _OWN_CODE[field]) if callable(value) else value
+
+    @property
+    def _preset(self) -> Method:
+        has_group = isinstance(self.task, str) or self.task.transform is not None
+        return method_preset(self.method, has_group)
+
+    @property
+    def _batch_rows(self) -> int:
+        rows = len(self.build_task().train_inputs)
+        return rows if self.batch_size == "full" else min(self.batch_size, rows)
 
     def _check_task(self) -> int:
         own = isinstance(self.task, Task)
@@ -162,6 +247,15 @@ class RunConfig(Settings):
         return least_training_size(self.task, self._task_settings)
 
     def _check_model(self) -> None:
+        if callable(self.model):
+            if self.method in ("dropout", "grok_transfer") or self.dropout:
+                wish = f"dropout={self.dropout}" if self.dropout else f"method={self.method!r}"
+                raise ValueError(f"{wish} changes a built-in model. Write it into your own.")
+        elif isinstance(self.task, Task) and self.task.train_inputs.is_floating_point():
+            raise ValueError(
+                f"model={self.model!r} reads token ids, and the inputs of {self.task.name!r} are "
+                "real numbers. Pass model=make_model, a function from the task to your network."
+            )
         if self.model in SIZED_BY_SETTINGS:
             rotary = self.model != "transformer"  # rotary positions pair up a head's dimensions
             if self.width % (self.heads * (1 + rotary)):
@@ -172,26 +266,30 @@ class RunConfig(Settings):
         if self.lora_alpha is not None and self.lora_rank is None:
             raise ValueError(f"lora_alpha={self.lora_alpha}: give lora_rank too.")
         if is_pretrained(self.model) or self.lora_rank:
-            for name in {self.method, self.optimizer} & {"grok_transfer", "norm_clip"}:
-                raise ValueError(f"{name} needs a model that trains from scratch, without LoRA.")
+            for name in ("grok_transfer", "norm_clip"):
+                if name in (self.method, self.optimizer):
+                    raise ValueError(
+                        f"{name} needs a model that trains from scratch, without LoRA."
+                    )
         wordless = (
             self.task.words is None if isinstance(self.task, Task) else self.task in OPERATIONS
         )
         if wordless and is_pretrained(self.model):
             raise ValueError(
-                f"model={self.model!r} is taken for a pretrained one, which reads text. Use a text "
-                "task, such as text_add, or a Task with words."
+                f"model={self.model!r} is not built in ({', '.join(BUILT_IN)}). For a network of "
+                "your own, pass a function from the task to it. A pretrained model reads text. Use "
+                "a text task, such as text_add, or a Task with words."
             )
 
     def _warn_of_unused_settings(self) -> None:
-        method, fields = METHODS[self.method], type(self).model_fields
+        method, fields = self._preset, type(self).model_fields
         unused = {
-            f"method={self.method!r}": {
+            f"method={self._named('method')!r}": {
                 name: method.fixed.get(name)
                 for name in METHOD_SETTINGS
                 if name not in method.defaults
             },
-            f"model={self.model!r}": {
+            f"model={self._named('model')!r}": {
                 name: fields[name].default
                 for name in MODEL_SETTINGS
                 if name not in model_settings(self.model)
@@ -199,6 +297,12 @@ class RunConfig(Settings):
         }
         if self.optimizer == "norm_clip" and "weight_decay" in self.model_fields_set:
             unused["optimizer='norm_clip'"] = {"weight_decay": 0.0}
+        if self.optimizer not in WITH_BETAS:
+            unused.setdefault(f"optimizer={self._named('optimizer')!r}", {})["betas"] = ADAM_BETAS
+        if callable(self.method):
+            unused[f"method={self._named('method')!r}"]["micro_batch_size"] = None
+        if self.fixed_budget:
+            unused["fixed_budget=True"] = {"target_accuracy": GROKKED}
         for owner, harmless in unused.items():
             given = {name: getattr(self, name) for name in harmless}
             if ignored := [f"{k}={v!r}" for k, v in given.items() if v not in (None, harmless[k])]:
@@ -216,12 +320,18 @@ class RunConfig(Settings):
 
         For a pretrained model, this finds its revision, which may take the Hugging Face Hub.
         """
-        method = METHODS[self.method]
+        method = self._preset
         given = {name: value for name, value in self if value is not None}
         unused = {*METHOD_SETTINGS, *MODEL_SETTINGS} - {*model_settings(self.model)}
         used = {name: value for name, value in given.items() if name not in unused}
         used |= {name: given.get(name, default) for name, default in method.defaults.items()}
         used |= method.fixed
+        for name, digest in self._code.items():
+            used |= {name: self._named(name), f"{name}_code": digest}
+        if self.optimizer not in WITH_BETAS:
+            del used["betas"]
+        if self.fixed_budget:
+            del used["target_accuracy"]
         if used.get("alpha") == 0:
             used.pop("partners")
             used.pop("candidates", None)
@@ -245,18 +355,20 @@ class RunConfig(Settings):
 
     @property
     def trajectory_id(self) -> str:
-        """Names the sequence of weights. Runs that differ only in their budget share it."""
-        method = METHODS[self.method]
+        """Names the sequence of weights. Under a constant rate, all budgets of a run share it."""
+        method = self._preset
         defaults = {name: field.default for name, field in type(self).model_fields.items()}
         defaults |= {**method.defaults, **method.fixed, "task": None, "method": None}
         identity = {k: v for k, v in self.settings.items() if v != defaults.get(k)}
         for name in _NOT_IN_THE_ID:
             identity.pop(name, None)
+        if self.schedule != "constant":
+            identity["max_steps"] = self.max_steps
         if is_pretrained(self.model) and is_folder(identity["model"]):
             identity["model"] = "folder"  # its revision says what is in it, wherever it lies
         text = json.dumps(identity | {"numerics": NUMERICS_VERSION}, sort_keys=True)
-        task = re.sub(r"[^a-z0-9]+", "_", identity["task"].lower())[:24]
-        return f"{task}-{self.method}-{hashlib.sha256(text.encode()).hexdigest()[:12]}"
+        names = (re.sub(r"[^a-z0-9]+", "_", identity[k].lower())[:24] for k in ("task", "method"))
+        return "-".join([*names, hashlib.sha256(text.encode()).hexdigest()[:12]])
 
     @property
     def run_id(self) -> str:

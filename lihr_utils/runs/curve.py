@@ -15,6 +15,11 @@ COLUMNS = ["step", *METRICS, *PASSES, *TIMES]
 WHOLE_COLUMNS = {"step", *PASSES}
 
 
+def own_columns(curve: list[Row]) -> list[str]:
+    """Name the columns that a user's metrics have added."""
+    return [name for row in curve[:1] for name in row if name not in COLUMNS]
+
+
 def first_reaching(curve: list[Row], accuracy: float, column: str = "test_acc") -> Row | None:
     return next((row for row in curve if row[column] >= accuracy), None)
 
@@ -32,10 +37,10 @@ def own_stop(curve: list[Row], settings: dict[str, Any]) -> float:
     """Return the step at which the run stops whatever its budget; infinity while that is open."""
     if diverged(curve):
         return curve[-1]["step"]
-    grokked = steps_to(curve, GROKKED)
-    if grokked is None or settings["fixed_budget"]:
+    reached = steps_to(curve, settings.get("target_accuracy", GROKKED))
+    if reached is None or settings["fixed_budget"]:
         return math.inf
-    return grokked + PATIENCE * settings["eval_every"]
+    return reached + PATIENCE * settings["eval_every"]
 
 
 def last_step(curve: list[Row], settings: dict[str, Any]) -> int:

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from lihr_utils.files import write_atomically
-from lihr_utils.runs.curve import COLUMNS, WHOLE_COLUMNS, Row
+from lihr_utils.runs.curve import COLUMNS, WHOLE_COLUMNS, Row, own_columns
 
 FORMAT_VERSION = 1
 RECORD, HISTORY, STATE = "record.json", "history.csv", "state.safetensors"
@@ -54,7 +54,7 @@ def unpack_bits(text: str, count: int) -> Tensor:
 
 def write_record(folder: Path, fields: dict[str, Any], curve: list[Row]) -> None:
     text = io.StringIO()
-    writer = csv.DictWriter(text, COLUMNS, lineterminator="\n")
+    writer = csv.DictWriter(text, [*COLUMNS, *own_columns(curve)], lineterminator="\n")
     writer.writeheader()
     writer.writerows(curve)
     fields = {"format_version": FORMAT_VERSION} | fields

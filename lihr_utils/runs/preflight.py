@@ -10,9 +10,11 @@ import torch
 
 from lihr_utils.methods import METHODS
 from lihr_utils.models.catalogue import SIZED_BY_SETTINGS, is_pretrained
+from lihr_utils.randomness import CPU
 from lihr_utils.runs.building import architecture
 from lihr_utils.runs.config import RunConfig, uses_group
 from lihr_utils.runs.machine import memory_bytes, training_numerics
+from lihr_utils.runs.rehearsal import rehearse
 from lihr_utils.runs.sizing import TOKENS_A_WORD, memory_needed, model_size
 from lihr_utils.runs.trainer import Trainer
 from lihr_utils.tasks.audit import judge_transform
@@ -28,6 +30,7 @@ _trials: dict[tuple[torch.device, str], tuple[float, float, float]] = {}
 def check_runnable(configs: Iterable[RunConfig], device: torch.device | None) -> None:
     """The device is None where it is on another machine."""
     audited: set[Task] = set()
+    rehearsed: set[str] = set()
     for config in configs:
         if device is not None:
             _check_memory(config, device)
@@ -39,15 +42,28 @@ def check_runnable(configs: Iterable[RunConfig], device: torch.device | None) ->
             judge_transform(task)
             audited.add(task)
         architecture(config)  # for a pretrained model: is it there, and do x and gx align?
+        if config._code and model_size(config).parameters <= _LARGEST_TRIAL:
+            kind = _kind(config) + str(config.settings["task"])
+            if kind not in rehearsed:
+                rehearse(config, device or CPU)
+                rehearsed.add(kind)
+
+
+def _kind(config: RunConfig) -> str:
+    """Runs of one kind take the same way through the code."""
+    settings = config.settings
+    kind = {name: value for name, value in settings.items() if name not in _ALL_THE_SAME_FOR_SPEED}
+    return json.dumps([0 < settings.get("alpha", 0) < 1, kind], sort_keys=True)
 
 
 def _check_memory(config: RunConfig, device: torch.device) -> None:
     if (needed := memory_needed(config)) <= (available := memory_bytes(device)):
         return
-    sized = config.model in SIZED_BY_SETTINGS
-    model = f"width={config.width}, layers={config.layers}" if sized else f"model={config.model!r}"
+    model = f"model={config._named('model')!r}"
+    if config.model in SIZED_BY_SETTINGS:
+        model = f"width={config.width}, layers={config.layers}"
     remedies = ["a smaller model", "micro_batch_size"]
-    if config.model != "transformer":
+    if config.model != "transformer" and not callable(config.model):
         remedies += ["gradient_checkpointing", "lora_rank with precision='bfloat16'"]
     raise ValueError(
         f"{model}, batch_size={config.batch_size}: with {model_size(config).parameters:,} "
@@ -59,8 +75,7 @@ def _check_memory(config: RunConfig, device: torch.device) -> None:
 def seconds_per_step(config: RunConfig, device: torch.device) -> float:
     """Estimate the time for a step, with its share of evaluation and pretraining."""
     settings, task = config.settings, config.build_task()
-    kind = {name: value for name, value in settings.items() if name not in _ALL_THE_SAME_FOR_SPEED}
-    key = device, json.dumps([0 < settings.get("alpha", 0) < 1, kind], sort_keys=True)
+    key = device, _kind(config)
     if key not in _trials:
         try:
             too_large = model_size(config).parameters > _LARGEST_TRIAL
@@ -98,8 +113,7 @@ def _trial(config: RunConfig, device: torch.device) -> tuple[float, float, float
 def _by_counting(config: RunConfig, device: torch.device) -> tuple[float, float, float]:
     """The same from the number of operations, where a trial would itself take minutes."""
     row = operations_a_row(config) / (_SHARE_OF_PEAK * _peak_rate(device, config.precision))
-    rows = min(config.batch_size, len(config.build_task().train_inputs))
-    return forward_equivalents(config) * rows * row, row, 0.0
+    return forward_equivalents(config) * config._batch_rows * row, row, 0.0
 
 
 def operations_a_row(config: RunConfig) -> float:
@@ -113,8 +127,9 @@ def operations_a_row(config: RunConfig) -> float:
 def forward_equivalents(config: RunConfig) -> float:
     """Count what a step costs, in forward passes over its batch."""
     size = model_size(config)
-    own = tuple((name, getattr(config, name)) for name in METHODS[config.method].defaults)
-    gradient_passes, forward_passes = _passes(config.method, own)
+    method = "weight_decay" if callable(config.method) else config.method  # a guess: one pass
+    own = tuple((name, getattr(config, name)) for name in METHODS[method].defaults)
+    gradient_passes, forward_passes = _passes(method, own)
     forwards = 2 + size.trainable / size.parameters + config.gradient_checkpointing
     return forwards * gradient_passes + forward_passes
 

@@ -24,15 +24,17 @@ def duration(seconds: float) -> str:
 
 def describe(config: RunConfig) -> str:
     settings = config.settings
-    words = [settings["task"], config.method]
-    if config.method.startswith("lihr"):
+    words = [settings["task"], settings["method"]]
+    if config.method in ("lihr_rand", "lihr_max"):
         words += [f"α={settings['alpha']:g}", f"σ={settings['sigma']:g}"]
     if "partners" in settings:
         words.append("orbit (leaks)" if settings["partners"] == "orbit" else settings["partners"])
     if settings.get("group") == "lifted":
         words.append("lifted")
+    if callable(config.model):
+        words.append(settings["model"])
     if config.optimizer != "adamw":
-        words.append(config.optimizer)
+        words.append(settings["optimizer"])
     if config.validation_fraction:
         words.append(f"(a trial at lr {config.lr:g})")
     return f"{' '.join(words)}, seed {config.seed}"
@@ -45,6 +47,8 @@ class _Job:
     end: int
     step: int = 0
     latest: Row | None = None
+    passed_on: float = -1
+    """The step of the last row that `on_eval` has had."""
     finished: bool = False
 
 
@@ -76,16 +80,17 @@ class Progress:
         self._draw()
 
     def _evaluated(self, job: _Job, row: Row) -> None:
-        is_new = job.latest is None or row["step"] != job.latest["step"]
         job.latest = row
-        if self.on_eval and is_new:
+        if self.on_eval and row["step"] > job.passed_on:
+            job.passed_on = row["step"]
             self.on_eval(job.config, dict(row))
 
     def finish(self, config: RunConfig, run: "Run") -> None:
         job = self.jobs[config.run_id]
         job.finished = True
         if run.record:
-            self._evaluated(job, run._curve[-1])
+            for row in run._curve:  # a worker's last reports may still be on their way
+                self._evaluated(job, row)
             self.budget_shares.append(run.record["outcome"]["steps"] / config.max_steps)
         count = sum(job.finished for job in self.jobs.values())
         self.screen.line(f"[{count}/{len(self.jobs)}] {describe(config)}: {run.summary()}")
@@ -108,7 +113,7 @@ class Progress:
         left, elapsed = self.seconds_left(), time.monotonic() - self.started
         wait = f"{'about' if self.budget_shares else 'up to'} {duration(left)} left"
         running = [
-            (job.config.method, job.step, job.latest["train_acc"], job.latest["test_acc"])
+            (job.config._named("method"), job.step, job.latest["train_acc"], job.latest["test_acc"])
             for job in self.jobs.values()
             if job.latest is not None and not job.finished
         ][:4]

@@ -10,6 +10,7 @@ from filelock import Timeout
 
 from lihr_utils.files import write_atomically
 from lihr_utils.models.answers import stored_weights
+from lihr_utils.models.language import LanguageModel
 from lihr_utils.runs.building import architecture
 from lihr_utils.runs.config import NUMERICS_VERSION, RunConfig
 from lihr_utils.runs.curve import outcome, own_stop
@@ -79,10 +80,10 @@ class StoredTraining:
     def __init__(
         self, store: Store, config: RunConfig, device: torch.device, report: Report, stack: int = 0
     ) -> None:
-        self.store, self.config, self.report = store, config, report
+        self.store, self.config, self.run_id, self.report = store, config, config.run_id, report
         self.home = self.folder = store.folder(config)
         self.trainer = Trainer(config, device)
-        self.machine = describe_machine(device, config.model != "transformer")
+        self.machine = describe_machine(device, isinstance(self.trainer.model, LanguageModel))
         if stack:
             self.machine["stacked"] = True  # it rounds differently, and its seconds are a share
         self.earlier_machines: list[dict[str, Any]] = []
@@ -90,6 +91,7 @@ class StoredTraining:
         weights = max(1, stack) * sum(weight.numel() for weight in self.trainer.parameters)
         self.save_every = SAVE_EVERY_SECONDS * max(1, weights / WEIGHTS_A_SAVE, stack / RUNS_A_SAVE)
         self.saved_at = self.reported_at = time.monotonic()
+        self.reported_rows = 0
         self._choose_folder()
         self._resume()
 
@@ -135,8 +137,10 @@ class StoredTraining:
         if now - self.saved_at >= self.save_every:
             self.save_state()
             self.saved_at = time.monotonic()
-        if now - self.reported_at >= REPORT_EVERY_SECONDS:
-            self.report(self.config.run_id, trainer.step, trainer.end, trainer.curve[-1])
+        rows, self.reported_rows = trainer.curve[self.reported_rows :], len(trainer.curve)
+        if rows or now - self.reported_at >= REPORT_EVERY_SECONDS:
+            for row in rows or trainer.curve[-1:]:
+                self.report(self.run_id, trainer.step, trainer.end, row)
             self.reported_at = now
 
     def _save_checkpoint(self) -> None:
@@ -151,7 +155,8 @@ class StoredTraining:
     def finish(self) -> None:
         trainer = self.trainer
         keep = self.config.keep_weights
-        could_go_on = keep and trainer.step < own_stop(trainer.curve, trainer.settings)
+        could_go_on = keep and self.config.schedule == "constant"
+        could_go_on &= trainer.step < own_stop(trainer.curve, trainer.settings)
         fields = {
             "id": self.config.run_id,
             "numerics_version": NUMERICS_VERSION,

@@ -28,8 +28,8 @@ class Run:
     """The result of one config. `train`, `sweep` and `load_runs` make these.
 
     `status` is "grokked", "censored" (the budget ran out first), "diverged", "failed" (see
-    `error`) or "not run". `config` is None for a loaded run of a task that was defined in code,
-    of a model from a folder, or with settings that this copy does not know.
+    `error`) or "not run". `config` is None for a loaded run with a task or function of your
+    own, with a model from a folder, or with settings that this copy does not know.
     """
 
     def __init__(
@@ -42,7 +42,9 @@ class Run:
         self.config, self.error = config, error
         self.record: dict[str, Any] = record.fields if record else {}
         self.id: str = self.record["id"] if record or not config else config.run_id
-        self.settings: dict[str, Any] = config.settings if config else self.record["config"]
+        self.settings: dict[str, Any] = config.settings if config else dict(self.record["config"])
+        if "betas" in self.settings:
+            self.settings["betas"] = tuple(self.settings["betas"])  # JSON has only lists
         unfinished = "failed" if error else "not run"
         self.status: str = self.record["outcome"]["status"] if record else unfinished
         self._curve = record.curve if record else []
@@ -105,7 +107,8 @@ class Run:
         """One row for each evaluation, from step 0. It holds no timings, so it is repeatable."""
         import pandas as pd  # workers never need it
 
-        return pd.DataFrame(self._curve, columns=["step", *curve.METRICS, *curve.PASSES])
+        columns = ["step", *curve.METRICS, *curve.PASSES, *curve.own_columns(self._curve)]
+        return pd.DataFrame(self._curve, columns=columns)
 
     def model(self, step: int | None = None) -> Model:
         """Return the model at `step` (default: the last), on the CPU and in eval mode.
@@ -114,6 +117,11 @@ class Run:
         """
         if not self._curve:
             raise ValueError(f"Run {self.id} has no model: {self.summary()}.")
+        if self.config is None and "model_code" in self.settings:
+            raise ValueError(
+                f"Run {self.id} has your model {self.settings['model']}, and a record holds no "
+                "code. Pass its config and this store to train(), and ask the run that it returns."
+            )
         last = int(self._curve[-1]["step"])
         step = last if step is None else whole_number("step", step, 0, last)
         if not self._weights_file(step).exists():
@@ -140,7 +148,8 @@ class Run:
         described = copy.deepcopy(self.record["architecture"])
         if "revision" in self.settings:  # a folder may have moved since the record was made
             described["LanguageModel"]["source"][0] = self.settings["model"]
-        model = build_model(described, seed=0)
+        own = self.config if "factory" in described else None
+        model = own.build_model() if own else build_model(described, seed=0)
         load_stored_weights(model, weights)
         return model.eval(), notes
 
@@ -178,7 +187,7 @@ def _config_of(record: Record, store: Store) -> RunConfig | None:
     settings = record.fields["config"]
     if "revision" in settings and is_folder(settings["model"]):
         return None  # the folder may be gone, or hold another model by now
-    # A task from a cell, or a setting from a later release, cannot be rebuilt from a record.
+    # A task or function from a cell, or a setting from a later release, cannot be rebuilt.
     if not settings.keys() <= RunConfig.model_fields.keys():
         return None
     try:

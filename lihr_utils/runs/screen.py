@@ -16,7 +16,7 @@ from tqdm import tqdm
 RELAY_FILE, RELAY_COLUMNS = "LIHR_RELAY_FILE", "LIHR_RELAY_COLUMNS"
 """`lihr run` copies this file to its terminal, which has that many columns (0 for a log)."""
 
-LOG_EVERY_SECONDS = 30.0
+LOG_EVERY_SECONDS, REDRAW_EVERY_SECONDS = 30.0, 0.25
 _BAR, _BAR_COLUMNS = "{percentage:3.0f}% |{bar:6}| {desc}", 14
 
 
@@ -53,6 +53,7 @@ class NotebookScreen:
         from IPython.display import DisplayHandle
 
         self.lines: list[str] = []
+        self.drawn_at = 0.0
         self.output: Any = DisplayHandle()
         self.output.display({"text/plain": ""}, raw=True)
 
@@ -64,8 +65,10 @@ class NotebookScreen:
         self._show(self.lines[:1] + self.lines[1:][-8:])
 
     def status(self, share: float, text: str, brief: str | None = None) -> None:
-        bar = tqdm.format_meter(share, 1, 0, prefix=text, bar_format=_BAR)
-        self._show([*self.lines[:1], *self.lines[1:][-8:], bar])
+        if time.monotonic() - self.drawn_at >= REDRAW_EVERY_SECONDS:  # Jupyter drops a flood
+            self.drawn_at = time.monotonic()
+            bar = tqdm.format_meter(share, 1, 0, prefix=text, bar_format=_BAR)
+            self._show([*self.lines[:1], *self.lines[1:][-8:], bar])
 
     def close(self) -> None:
         self._show(self.lines[:1] + self.lines[1:][-1:])

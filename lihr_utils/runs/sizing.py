@@ -8,7 +8,7 @@ import torch
 
 from lihr_utils.models import causal_lm, pretrained
 from lihr_utils.models.catalogue import KNOWN_SIZES, is_pretrained
-from lihr_utils.runs.building import lora_of, spec_of
+from lihr_utils.runs.building import initial_model, lora_of, spec_of
 from lihr_utils.runs.config import RunConfig
 
 TOKENS_A_WORD = 4
@@ -32,7 +32,23 @@ class Size:
         return self.trainable + self.frozen
 
 
+_own_sizes: dict[tuple[str, str], Size] = {}
+
+
+def _own_size(config: RunConfig) -> Size:
+    """A user's model must be built to be counted. What its activations need stays unknown."""
+    task = config.build_task()
+    if (key := (config._code["model"], task.data_fingerprint)) not in _own_sizes:
+        weights = list(initial_model(config).parameters())
+        trainable = sum(weight.numel() for weight in weights if weight.requires_grad)
+        frozen = sum(weight.numel() for weight in weights) - trainable
+        _own_sizes[key] = Size(trainable, frozen, 0, 0, task.num_classes)
+    return _own_sizes[key]
+
+
 def model_size(config: RunConfig) -> Size:
+    if callable(config.model):
+        return _own_size(config)
     if config.model == "transformer":
         task, width = config.build_task(), config.width
         weights = 12 * config.layers * width**2 + (task.vocab_size + task.num_classes) * width
@@ -62,8 +78,8 @@ def _on_meta_device(described: str, lora: tuple[int, float] | None, dropout: flo
 def memory_needed(config: RunConfig) -> float:
     """Roughly, in bytes: the copies of the weights, and what a backward pass keeps."""
     task, size = config.build_task(), model_size(config)
-    rows = min(config.batch_size, config.micro_batch_size or config.batch_size)
-    rows, length, logits = min(rows, len(task.train_inputs)), task.length, size.vocabulary
+    rows, length, logits = config._batch_rows, task.length, size.vocabulary
+    rows = min(rows, config.micro_batch_size or rows)
     frozen_bytes = 4
     if is_pretrained(config.model):
         length, logits = length * TOKENS_A_WORD, logits * _ANSWER_TOKENS

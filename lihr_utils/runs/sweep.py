@@ -1,6 +1,7 @@
 """`train` and `sweep`: from configs to runs, by way of a store."""
 
 import time
+import warnings
 from collections.abc import Iterable
 from contextlib import closing
 from functools import cached_property
@@ -17,6 +18,7 @@ from lihr_utils.runs.formats import STATE
 from lihr_utils.runs.jobs import Job
 from lihr_utils.runs.machine import resolve_device
 from lihr_utils.runs.notes import failures
+from lihr_utils.runs.own_code import Metrics, checked, checked_metrics
 from lihr_utils.runs.preflight import check_runnable, seconds_per_step
 from lihr_utils.runs.progress import OnEval, Progress, duration
 from lihr_utils.runs.recording import TrainingJob
@@ -36,21 +38,24 @@ def train(
     device: Device = "auto",
     threads: int = 1,
     progress: bool = True,
+    metrics: Metrics | None = None,
+    on_eval: OnEval | None = None,
 ) -> Run:
     """Train one run in this process, or return it from the store, or resume it from there.
 
     Without a store, the run and its checkpoints last as long as the returned object. One thread
-    gives the very result that a sweep gives; more are faster and round differently.
+    gives the very result that a sweep gives; more are faster and round differently. `sweep`
+    describes `metrics` and `on_eval`.
 
     >>> config = RunConfig(task="add", p=7, width=16, max_steps=20, eval_every=10)
     >>> train(config, progress=False).history["step"].tolist()
     [0, 10, 20]
     """
     whole_number("threads", threads, 1)
-    plan = Plan([config], store, open_backend("local", device, 1))
-    if plan.remaining:
+    plan = Plan([config], store, open_backend("local", device, 1), metrics=metrics)
+    for config in plan.remaining:
         with open_screen(progress) as screen:
-            tracker, job = plan.start(screen), TrainingJob(plan.store, config, threads)
+            tracker, job = plan.start(screen, on_eval), TrainingJob(plan.store, config, threads)
             while not job.do(resolve_device(device), tracker.report):
                 screen.status(0, "waiting for another process, which is training this run")
             tracker.finish(config, plan.collect(config))
@@ -65,6 +70,7 @@ def sweep(
     device: Device = "auto",
     backend: BackendLike = "local",
     progress: bool = True,
+    metrics: Metrics | None = None,
     on_eval: OnEval | None = None,
 ) -> list[Run]:
     """Train what the store lacks, and return a run for each config, in the order given.
@@ -75,17 +81,31 @@ def sweep(
     `backend` is "local", "stack" (many runs as one, for a GPU), "gpus" (a worker on each) or
     "slurm"; or a mapping with such a `name` and its settings; or a YAML file of that mapping.
 
-    `on_eval(config, row)` is called in this process with a run's newest row of `history`, at most
-    twice a second, and with its last one. A cluster reports only the last.
+    `metrics` maps names to functions of (model, task), each of which adds a column to `history`.
+    They become part of each config, and so of its id. `on_eval(config, row)` is called in this
+    process with each row of a run that trains, as it comes; from a cluster, when the run has ended.
     """
     opened = open_backend(backend, device, workers)
     if opened.device is None and store is None:
         raise ValueError("store=None: backend 'slurm' needs a folder that its nodes can reach.")
-    plan = Plan(configs, store, opened)
+    plan = Plan(configs, store, opened, metrics=metrics)
     with open_screen(progress) as screen:
         screen.line(plan.summary())
         plan.train(screen, on_eval)
     return plan.runs()
+
+
+def _up_to_date(config: RunConfig, metrics: Metrics | None) -> RunConfig:
+    """Add the sweep's metrics, and identify the user's functions as they are now."""
+    if changed := config._changed_code():
+        warnings.warn(
+            f"{changed} has changed since its config was made, and runs as it is now. To give each "
+            "config a value of its own, use functools.partial.",
+            stacklevel=5,
+        )
+    if metrics := checked_metrics(metrics):
+        return config.replace(metrics=(config.metrics or {}) | metrics)
+    return config.replace() if changed else config
 
 
 class Plan:
@@ -100,6 +120,7 @@ class Plan:
         store: StoreLike,
         backend: Backend,
         only_looking: bool = False,
+        metrics: Metrics | None = None,
     ) -> None:
         if isinstance(configs, RunConfig):
             raise ValueError("configs must be a list of RunConfig; for a single one, use train().")
@@ -107,6 +128,7 @@ class Plan:
         for config in self.configs:
             if not isinstance(config, RunConfig):
                 raise ValueError(f"config={config!r}: must be a RunConfig.")
+        self.configs = [_up_to_date(config, metrics) for config in self.configs]
         for task in {config.task for config in self.configs if isinstance(config.task, Task)}:
             task.forget_transform_fingerprint()
         self.backend, self.device, self.store = backend, backend.device, open_store(store)
@@ -162,6 +184,8 @@ class Plan:
 
     def start(self, screen: Screen, on_eval: OnEval | None = None) -> Progress:
         """Download the pretrained weights that the remaining runs need, and start the clock."""
+        if on_eval is not None:
+            checked("on_eval", on_eval)
         needed = [config.settings for config in self.remaining if is_pretrained(config.model)]
         for name, revision in {(each["model"], each["revision"]) for each in needed}:
             screen.status(0, f"fetching {name}")

@@ -5,6 +5,7 @@ from typing import Any
 
 from lihr_utils.checks import known_name
 from lihr_utils.methods import METHODS
+from lihr_utils.runs.own_code import Function, checked, name_of
 
 METHOD_LABELS = {
     "weight_decay": "Weight decay",
@@ -20,13 +21,14 @@ METHOD_LABELS = {
 }
 
 
-def default_label(method: str, changes: Mapping[str, Any]) -> str:
-    name = METHOD_LABELS.get(method, method)
-    return ", ".join([name, *(f"{setting}={value}" for setting, value in changes.items())])
+def default_label(method: str | Function, changes: Mapping[str, Any]) -> str:
+    name = name_of(method, METHODS) if callable(method) else METHOD_LABELS.get(method, method)
+    shown = {k: name_of(v) if callable(v) else v for k, v in changes.items() if k != "metrics"}
+    return ", ".join([name, *(f"{setting}={value}" for setting, value in shown.items())])
 
 
 class Arm:
-    """A method, and the settings in which it departs from a study's profile.
+    """A method, by name or as your function, and the settings in which it departs from a profile.
 
     `label` names it in frames and figures. `only_on` keeps it to the tasks of these names.
 
@@ -36,12 +38,15 @@ class Arm:
 
     def __init__(
         self,
-        method: str,
+        method: str | Function,
         label: str | None = None,
         only_on: Iterable[str] | None = None,
         **changes: Any,
     ) -> None:
-        self.method, self.changes = known_name("method", method, METHODS), changes
+        self.method: Any = (
+            checked("method", method) if callable(method) else known_name("method", method, METHODS)
+        )
+        self.changes = changes
         self.label = label or default_label(self.method, changes)
         if isinstance(only_on, str):
             only_on = [only_on]

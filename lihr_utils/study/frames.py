@@ -1,7 +1,7 @@
 """Runs as tidy DataFrames. A run that is missing, censored or diverged is a row with a status."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, TypeAlias
@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import pandas as pd
 
 from lihr_utils.runs.config import RunConfig
-from lihr_utils.runs.curve import GROKKED, METRICS, PASSES
+from lihr_utils.runs.curve import GROKKED, METRICS, PASSES, own_columns
 from lihr_utils.runs.run import Run
 from lihr_utils.study.arms import default_label
 from lihr_utils.tasks.audit import leaked_share
@@ -27,7 +27,8 @@ NAMES = ["id", "profile", "task", "task_title", "arm", "method", "seed", "status
 _OUTCOME = ["steps", "steps_to_95", "steps_to_99", "steps_to_100", "held"]
 _RESULTS = [*_OUTCOME, "steps_to_fit", *METRICS, "best_train_acc", "best_test_acc"]
 _RESULTS += ["passes_to_99", "seconds_to_99", "leak"]
-_SETTINGS = [name for name in RunConfig.model_fields if name not in NAMES]
+_DEFAULTS = {name: field.default for name, field in RunConfig.model_fields.items()}
+_SETTINGS = [name for name in _DEFAULTS if name not in NAMES]
 
 
 def to_frame(runs: Runs) -> pd.DataFrame:
@@ -48,18 +49,29 @@ def to_frame(runs: Runs) -> pd.DataFrame:
 
 
 def _labels(runs: Sequence[Run]) -> list[str]:
+    settings = _with_namesakes_apart(runs)
     values: dict[tuple[str, str, str], set[str]] = defaultdict(set)
-    for run in runs:
+    for own in settings:
         for name in _SETTINGS:
-            own = run.settings
-            values[own["task"], own["method"], name].add(str(own.get(name)))
+            values[own["task"], own["method"], name].add(str(own.get(name, _DEFAULTS[name])))
 
     def label(own: Mapping[str, Any]) -> str:
         varied = [name for name in _SETTINGS if len(values[own["task"], own["method"], name]) > 1]
         changes = {name: own[name] for name in varied if name in own and name != "split_seed"}
         return default_label(own["method"], changes)
 
-    return [label(run.settings) for run in runs]
+    return [label(own) for own in settings]
+
+
+def _with_namesakes_apart(runs: Sequence[Run]) -> list[dict[str, Any]]:
+    """Two functions of one name, such as two versions of it, must not pass for one arm."""
+    settings = [dict(run.settings) for run in runs]
+    for field in ("model", "method", "optimizer"):
+        coded = [own for own in settings if f"{field}_code" in own]
+        versions = Counter(name for name, _ in {(o[field], o[f"{field}_code"]) for o in coded})
+        for own in (own for own in coded if versions[own[field]] > 1):
+            own[field] += f" ({own[f'{field}_code'][:6]})"
+    return settings
 
 
 def labelled_frame(
@@ -122,16 +134,20 @@ def _leaked_share(task: Task, transform_fingerprint: str) -> float:
 def curves(runs: Runs) -> pd.DataFrame:
     """Return every evaluation in long form: `step`, `split`, `loss`, `accuracy`, `weight_norm`.
 
-    `split` is "train" or "test", and each row repeats its run's columns. A run that is not stored
-    has no rows. To keep every seed in sight, give seaborn `units="seed", estimator=None`.
+    `split` is "train" or "test". Each row also has your own metrics, and its run's columns. A run
+    that is not stored has no rows. To see every seed, give seaborn `units="seed", estimator=None`.
     """
     frame = to_frame(runs).reset_index(drop=True)
+    own = sorted({name for run in frame["run"] for name in own_columns(run._curve)})
     rows = [
-        (index, row["step"], split, row[f"{split}_loss"], row[f"{split}_acc"], row["weight_norm"])
+        row
+        | {"row": index, "split": split}
+        | {"loss": row[f"{split}_loss"], "accuracy": row[f"{split}_acc"]}
         for index, run in enumerate(frame["run"])
         for split in ("train", "test")
         for row in run._curve
     ]
-    points = pd.DataFrame(rows, columns=["row", "step", "split", "loss", "accuracy", "weight_norm"])
+    columns = ["row", "step", "split", "loss", "accuracy", "weight_norm", *own]
+    points = pd.DataFrame(rows, columns=columns)
     described = frame.drop(columns=["run", *METRICS, *points.columns], errors="ignore")
     return described.iloc[points.pop("row").astype(int)].reset_index(drop=True).join(points)

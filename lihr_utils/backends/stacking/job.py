@@ -22,10 +22,14 @@ from lihr_utils.runs.recording import LOCK_WAIT_SECONDS, StoredTraining, Trainin
 from lihr_utils.runs.store import Store
 from lihr_utils.runs.trainer import Trainer, rule_settings
 
+_ONLY_USUAL = ("model", "precision", "betas", "grad_clip", "warmup_steps", "schedule")
+"""A stack knows these settings at their defaults alone, and runs no code of a user's."""
+
 
 def can_stack(config: RunConfig) -> bool:
     """On inputs of one token some weights get no gradient, which a stack's rows cannot express."""
-    plain = config.model == "transformer" and config.precision == "float32"
+    defaults = RunConfig.model_fields
+    plain = not config._code and all(getattr(config, n) == defaults[n].default for n in _ONLY_USUAL)
     return plain and config.build_task().length > 1
 
 
@@ -34,8 +38,7 @@ def _kind(config: RunConfig) -> str:
     if not can_stack(config):
         return config.run_id
     rule = {k: v for k, v in rule_settings(config).items() if k not in OWN_SETTINGS}
-    rows = min(config.batch_size, len(config.build_task().train_inputs))
-    sizes = architecture(config), rows, config.micro_batch_size, config.eval_every
+    sizes = architecture(config), config._batch_rows, config.micro_batch_size, config.eval_every
     return json.dumps([config.method, rule, *sizes], sort_keys=True)
 
 
