@@ -25,9 +25,9 @@
 # the plain one knows its half at step 200 and the other half at step 925. With LIHR, it knows both at
 # step 625.** Both get there by arranging the numbers on circles.
 #
-# In JupyterLab, choose *Run → Run All Cells*. The two networks then train before your eyes, in about a
-# minute on two cores, and the controls come alive. Another computer rounds differently, so your steps
-# may differ a little from those in the text.
+# In JupyterLab, choose *Run → Run All Cells*, and scroll to "Two networks, side by side". They train there
+# before your eyes, in about a minute on two cores. Then the controls at the end come alive. Another computer
+# rounds differently, so your numbers may differ from those in the text.
 
 # %% tags=["parameters"]
 import tempfile
@@ -128,6 +128,7 @@ def watch(config: lihr.RunConfig, row: dict[str, float]) -> None:
         plt.show()
 
 
+# %% tags=["plan"]
 runs = tour.runs("add", arms, [seed], on_eval=watch)
 if seen:
     clear_output()
@@ -353,7 +354,7 @@ def draw_committed(size: str, task: str, method: str) -> pd.DataFrame:
     chosen = [sizes[size].runs(task, name, stored_only=True) for name in ("weight_decay", method)]
     for ax, some in zip(panels, chosen, strict=True):
         lihr.plot_curves(some, splits=("train", "test"), ax=ax)
-        sns.move_legend(ax, "lower right", bbox_to_anchor=None)
+        sns.move_legend(ax, "lower right", bbox_to_anchor=None, frameon=True)
     return pd.concat(chosen)
 
 
@@ -365,13 +366,18 @@ study.figure("tour_browser", plt.gcf(), drawn, alt=alt)
 # That is the same race at the paper's size. Weight decay's pause at 50% is the stage of mirror images
 # again: half of the held-out sums have their mirror image among the training sums.
 
-
 # %%
-@interact(
-    size=list(sizes), task=sizes["small"].profile.tasks, method=sizes["small"].profile.methods
-)
-def browse(size: str = "paper", task: str = "mul", method: str = "lihr_rand") -> None:
-    draw_committed(size, task, method)
+settings = {}  # only those that have runs
+for name, size in sizes.items():
+    plain = size.runs(size.profile.tasks, "weight_decay", stored_only=True)
+    for row in plain[plain.status != "not run"].itertuples():
+        settings[f"{row.task_title}, at {name}"] = name, row.task
+methods = {lihr.Arm(method).label: method for method in sizes["small"].profile.methods}
+
+
+@interact(task=list(settings), method=list(methods))
+def browse(task: str = "a × b, at small", method: str = "LIHR-RAND") -> None:
+    draw_committed(*settings[task], methods[method])
     plt.show()
 
 
