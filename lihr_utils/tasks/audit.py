@@ -61,7 +61,7 @@ def judge_transform(task: Task, draws: int = 8, seed: int = 0) -> int:
             )
         if task.label is None:
             # Finding x itself among the examples is no evidence.
-            known &= (moved != task.train_inputs).any(dim=1)
+            known &= (moved != task.train_inputs).flatten(1).any(dim=1)
         judged += int(known.sum())
     return judged
 
@@ -85,7 +85,7 @@ def leakage(task: Task, partners: str = "train", draws: int = 20, seed: int = 0)
         leaked += int((positions >= 0).sum())
         known += int((labels != UNKNOWN).sum())
         same_label += int((labels == task.train_labels).sum())
-        unchanged += int((drawn == task.train_inputs).all(dim=1).sum())
+        unchanged += int((drawn == task.train_inputs).flatten(1).all(dim=1).sum())
     total = draws * len(task.train_inputs)
     return Leakage(
         held_out=leaked / total,

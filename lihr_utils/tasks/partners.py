@@ -21,8 +21,8 @@ def train_partners(task: Task, inputs: Tensor, generator: torch.Generator) -> Te
     waiting = torch.arange(len(inputs))
     for round_ in range(ROUNDS):
         draws = FIRST_ROUND_DRAWS * 4**round_
-        candidates = task.transformed(inputs[waiting].repeat(draws, 1), generator)
-        candidates = candidates.view(draws, len(waiting), -1)
+        candidates = task.transformed(torch.cat([inputs[waiting]] * draws), generator)
+        candidates = candidates.unflatten(0, (draws, len(waiting)))
         found, first = (~task.is_held_out(candidates)).max(dim=0)
         partners[waiting[found]] = candidates[first[found], found]
         waiting = waiting[~found]
