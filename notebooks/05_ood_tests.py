@@ -134,6 +134,8 @@ for ax, run in zip(axes.flat, first.itertuples(), strict=True):
     if len(own := answers[answers.id == run.id]):
         right = own.pivot(index="b", columns="a", values="correct").astype(float)
         ax.imshow(right, cmap="cividis", vmin=0, vmax=1, origin="lower")
+    else:
+        ax.text(run.p, run.p, run.status, ha="center", va="center", color="0.4")
     ax.axhline(run.p - 0.5, color="white")
     ax.axvline(run.p - 0.5, color="white")
     ticks = [0, run.p, 2 * run.p - 1]

@@ -41,6 +41,7 @@ fresh_since = 0.0  # runs finished before this POSIX time are trained again
 backend = "local"  # or stack, gpus, slurm: see docs/scaling.md
 
 # %% tags=["plan"]
+import dataclasses
 import math
 
 import matplotlib.pyplot as plt
@@ -143,17 +144,23 @@ study.table("language_setup", setup, caption, f"inputs of seed {seed}", shown, f
 scores = lihr.accuracies(runs, trivial=True)
 parts = ["train_acc", "test_acc", "no_twin_acc", "all_acc"]
 scores[parts] *= 100  # in percent, as the paper prints them
-is_text = scores.task.isin(arithmetic)
-scores["accuracy"] = scores.all_acc.where(is_text, scores.test_acc)
-scores["papers_protocol"] = ~(is_text & (scores.partners == "train"))
-scores["name"] = scores.arm.str.removesuffix(", orbit")
 
-trivial = scores[scores.status == "trivial"]
-best = trivial.groupby(["task", "arm"]).accuracy.mean().groupby("task").idxmax()
-scores.loc[scores.set_index(["task", "arm"]).index.isin(best), "name"] = "Best trivial predictor"
+is_arithmetic = scores.task.isin(arithmetic)
+scores["accuracy"] = scores.all_acc.where(is_arithmetic, scores.test_acc)
+scores["papers_protocol"] = ~(is_arithmetic & (scores.partners == "train"))
 paper = pd.concat([lihr.paper_table(2), lihr.paper_table(5)])
 scores = scores.merge(paper[["task", "method", "paper", "paper_std"]], how="left")
-named = scores[~scores.name.str.startswith("(")]  # without the lesser trivial predictors
+
+# %% tags=["hide-input"]
+# Name the rows of the figures and tables, and keep the best of each task's trivial predictors.
+scores["name"] = scores.arm.str.removesuffix(", orbit")
+scores.loc[~scores.papers_protocol, "name"] += ", no leak"
+
+is_trivial = scores.status == "trivial"
+best = scores[is_trivial].groupby(["task", "arm"]).accuracy.mean().groupby("task").idxmax()
+is_best = scores.set_index(["task", "arm"]).index.isin(best)
+scores.loc[is_best, "name"] = "Best trivial predictor"
+named = scores[(is_best | ~is_trivial) & (scores.method != "dropout")]
 
 # %% [markdown]
 # ## Arithmetic under the paper's protocol (Figure 1b)
@@ -169,6 +176,8 @@ def bars(frame: pd.DataFrame, label: str) -> plt.Figure:
         rows, means = own.name.map(names.index), own.groupby("name").accuracy.mean().reindex(names)
         colours = [study.palette.get(name, "0.7") for name in names]
         ax.barh(range(len(names)), means, color=colours, alpha=0.5)
+        for name in own.name[own.status == "not run"].unique():
+            ax.text(2, names.index(name), "not run", va="center", color="0.4")
         ax.plot(own.accuracy, rows, "k.", label="one seed")
         ax.plot(own.paper, rows, "kD", markerfacecolor="none", label="the paper")
         ax.set_yticks(range(len(names)), names if index % 3 == 0 else [""] * len(names))
@@ -180,9 +189,8 @@ def bars(frame: pd.DataFrame, label: str) -> plt.Figure:
 if arithmetic:
     own = named[named.papers_protocol & named.task.isin(arithmetic)]
     alt = "Accuracy on all pairs for each method and arithmetic task, beside the paper's."
-    study.figure(
-        "figure_1b", bars(own, "% right, of all pairs"), runs[runs.id.isin(own.id)], alt=alt
-    )
+    figure = bars(own, "% right, of all pairs")
+    study.figure("figure_1b", figure, runs[runs.id.isin(own.id)], alt=alt)
 
 # %% [markdown]
 # A bar is the mean of three seeds, and a diamond is the paper's value. The top bar is the memoriser.
@@ -199,7 +207,7 @@ def wide(frame: pd.DataFrame, column: str, with_paper: bool = False) -> pd.DataF
     cells = lihr.summarize(frame, column, by=["name", "task_title"], format="{:.0f}")
     cells["text"] = cells["mean"].map("{:.1f}".format).where(cells["mean"].notna(), cells.text)
     if with_paper:
-        theirs = frame.groupby(["name", "task_title"], sort=False).paper.first().to_numpy()
+        theirs = frame.groupby(["name", "task_title"], sort=False).paper.first()
         cells["text"] += ["" if pd.isna(value) else f" ({value:.1f})" for value in theirs]
     table = cells.pivot(index="name", columns="task_title", values="text")
     return table.loc[frame.name.unique(), frame.task_title.unique()].rename_axis("Method")
@@ -215,17 +223,17 @@ def numbers(frame: pd.DataFrame) -> pd.DataFrame:
 
 
 for number in (2, 5):
-    names = set(lihr.paper_table(number).task)
-    own = named[named.task.isin(names) & named.papers_protocol & (named.method != "dropout")]
+    in_table = lihr.paper_table(number).task
+    own = named[named.task.isin(in_table)].sort_values(
+        "papers_protocol", ascending=False, kind="stable"
+    )
     if len(own):
-        caption = (
-            f"Table {number}. Accuracy in percent under the paper's protocol: ours (the paper's)."
+        own["paper"] = own.paper.where(own.papers_protocol)
+        shown, full = wide(own, "accuracy", with_paper=True), scores[scores.task.isin(in_table)]
+        caption = f"Table {number}. Accuracy in percent: ours (the paper's)."
+        study.table(
+            f"table_{number}", numbers(full), caption, runs[runs.task.isin(in_table)], shown
         )
-        shown, full = (
-            wide(own, "accuracy", with_paper=True),
-            numbers(scores[scores.task.isin(names)]),
-        )
-        study.table(f"table_{number}", full, caption, runs[runs.task.isin(names)], shown)
 
 # %% [markdown]
 # A dash marks a method that the paper does not run on that task.
@@ -238,7 +246,9 @@ for number in (2, 5):
 if arithmetic:
     own = named[named.task.isin(arithmetic) & (named.partners != "orbit")]
     caption = "Held-out accuracy in percent, when no held-out pair is seen in training."
-    study.table("leak_free", numbers(own), caption, runs, wide(own, "test_acc"))
+    study.table(
+        "leak_free", numbers(own), caption, runs[runs.id.isin(own.id)], wide(own, "test_acc")
+    )
 
 # %% [markdown]
 # On $a + b$ no method beats the memoriser.
@@ -247,13 +257,14 @@ if arithmetic:
 
 # %%
 compared = ["Weight decay", "Data augmentation, orbit", "LIHR-RAND, orbit", "LIHR-RAND"]
-curves = lihr.curves(runs[runs.task.isin(arithmetic) & runs.arm.isin(compared)])
+own = runs[runs.task.isin(arithmetic) & runs.arm.isin(compared)]
+curves = lihr.curves(own)
 if len(curves):
     grid = sns.relplot(
-        curves[curves.split == "test"],
+        curves[curves.split == "test"].eval("percent = 100 * accuracy"),
         kind="line",
         x="step",
-        y="accuracy",
+        y="percent",
         hue="arm",
         style="arm",
         dashes={arm: (3, 1.5) if arm.endswith("orbit") else "" for arm in compared},
@@ -265,9 +276,9 @@ if len(curves):
         height=2.5,
         aspect=1.1,
     )
-    grid.set_titles("{col_name}").set_ylabels("held-out accuracy").legend.set_title("")
+    grid.set_titles("{col_name}").set_ylabels("% right, of held-out pairs").legend.set_title("")
     alt = "Held-out accuracy over training on each arithmetic task, with and without the leak."
-    study.figure("arithmetic_curves", grid, runs, alt=alt)
+    study.figure("arithmetic_curves", grid, own, alt=alt)
 
 # %% [markdown]
 # Each line is one seed. The dashed ones train on the very pairs that they are tested on.
@@ -276,22 +287,54 @@ if len(curves):
 #
 # At $\alpha = 0.5$ a held-out pair is never more than half of an input. Here it gets a larger share.
 
-# %% tags=["plan"]
-quadratics = [name for name in arithmetic if "quad" in name]
-nearer = lihr.Arm("lihr_rand", "LIHR-RAND, orbit, α = 0.8", partners="orbit", alpha=0.8)
-mostly_partner = study.runs(quadratics, [nearer])
 
-# %%
-if quadratics:
-    others = runs.task.isin(quadratics) & runs.arm.isin(
-        ["LIHR-RAND, orbit", "Data augmentation, orbit"]
+# %% tags=["plan"]
+def with_a_small_group(seed: int) -> lihr.Task:
+    """a × b, with the partners (ka, b / k) for just those k whose sixth power is 1."""
+    task = study.profile.config("text_mul", "lihr_rand", seed).build_task()
+    p = task.num_classes
+    factors = torch.tensor([[k, pow(k, -1, p)] for k in range(1, p) if pow(k, 6, p) == 1])
+
+    def transform(inputs: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+        drawn = factors[torch.randint(len(factors), (len(inputs),), generator=generator)]
+        partners = inputs.clone()
+        partners[:, [0, 2]] = inputs[:, [0, 2]] * drawn % p  # the operands are words 0 and 2
+        return partners
+
+    return dataclasses.replace(task, transform=transform)
+
+
+two_alphas = [lihr.Arm("lihr_rand", f"α = {a}", partners="orbit", alpha=a) for a in (0.5, 0.8)]
+probed = [name for name in arithmetic if name in ("text_mul", "text_quad", "text_quad_asym")]
+by_group = [study.runs(probed, two_alphas)]
+for seed in study.profile.seeds if "text_mul" in probed else []:
+    cut = study.runs(with_a_small_group(seed), two_alphas, [seed])
+    by_group.append(cut.assign(task_title="a × b, small group"))
+
+
+# %% tags=["hide-input"]
+def orbit_size(run: lihr.Run) -> int:
+    """How many different partners a typical training pair has, itself included."""
+    task = run.config.build_task()
+    drawn = (task.transform(x.repeat(2000, 1), generator) for x in task.train_inputs[:21])
+    return int(torch.tensor([len(each.unique(dim=0)) for each in drawn]).median())
+
+
+if probed:
+    own = pd.concat(by_group, ignore_index=True).eval("percent = 100 * test_acc")
+    own["orbit"] = own.task_title.map(own.groupby("task_title").run.first().map(orbit_size))
+    table = lihr.summarize(own, "percent", ["task_title", "orbit", "arm"], format="{:.1f}")
+    shown = table.pivot(index=["orbit", "task_title"], columns="arm", values="text")
+    shown = shown[::-1].swaplevel().rename_axis(["Task", "Pairs in an orbit"])
+    caption = "Held-out accuracy of LIHR-RAND in percent, with partners from the whole orbit."
+    study.table(
+        "orbit_sizes",
+        table.drop(columns="text"),
+        caption,
+        own,
+        shown,
+        {"Pairs in an orbit": "{:.0f}"},
     )
-    own = pd.concat([runs[others], mostly_partner]).sort_values("alpha", kind="stable")
-    own = own.assign(percent=100 * own.test_acc)
-    by_alpha = lihr.summarize(own, "percent", by=["task_title", "method", "alpha"], format="{:.1f}")
-    shown = by_alpha.pivot(index="alpha", columns="task_title", values="text").rename_axis("α")
-    caption = "Held-out accuracy in percent, with partners from the whole orbit. α = 1 is data augmentation."
-    study.table("quadratics_by_alpha", by_alpha, caption, own, shown)
 
 # %% [markdown]
 # At $\alpha = 1$ the model trains on the partner alone.
@@ -317,7 +360,7 @@ if graphs:
 
 # %%
 if graphs:
-    own = named[named.task.isin(graphs) & (named.method != "dropout")]
+    own = named[named.task.isin(graphs)]
     alt = "Held-out accuracy for each method and graph task, beside the paper's."
     figure = bars(own, "% right, of held-out inputs")
     study.figure("graph_accuracy", figure, runs[runs.task.isin(graphs)], alt=alt)
