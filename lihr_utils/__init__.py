@@ -10,8 +10,8 @@ from lihr_utils.curvature.coresets import coreset
 from lihr_utils.curvature.directions import invariant_trace, perturbed_loss
 from lihr_utils.curvature.hessian import Hessian
 from lihr_utils.curvature.sharpness import average_sharpness, normalize_logits, worst_sharpness
-from lihr_utils.curvature.spectrum import positive_form, slq, top_eigenvalues
-from lihr_utils.curvature.traces import hutchinson, hutchpp, trace
+from lihr_utils.curvature.spectrum import Spectrum, positive_form, slq, top_eigenvalues
+from lihr_utils.curvature.traces import hutchinson, hutchpp, layer_traces, trace
 from lihr_utils.noise import weight_noise
 from lihr_utils.runs.config import RunConfig
 from lihr_utils.runs.run import Run, load_runs
@@ -44,6 +44,7 @@ __all__ = [
     "LIHRTrainer",
     "Run",
     "RunConfig",
+    "Spectrum",
     "Study",
     "Subject",
     "Task",
@@ -60,6 +61,7 @@ __all__ = [
     "hutchpp",
     "invariant_trace",
     "kendall",
+    "layer_traces",
     "leakage",
     "ledger",
     "load_runs",

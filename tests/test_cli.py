@@ -163,7 +163,7 @@ def test_a_source_also_runs_as_a_plain_script_with_nothing_trained(source, tmp_p
 
 def test_a_warning_in_a_notebook_reaches_the_terminal(tmp_path, capsys):
     header = SOURCES[0].read_text(encoding="utf-8").split("# %%")[0]
-    code = "import warnings; from lihr_utils.runs import screen\nscreen.relay_warnings()\n"
+    code = "import warnings; from lihr_utils import screen\nscreen.relay_warnings()\n"
     (source := tmp_path / "99_warns.py").write_text(f"{header}# %%\n{code}warnings.warn('damaged')")
     execute(source, tmp_path, {})
     assert capsys.readouterr().err.count("Warning: damaged") == 1

@@ -60,7 +60,7 @@ def batched(matrices):
     """A Hessian whose batches have these matrices, at the price of a product with each."""
     H = Dense(sum(matrices) / len(matrices))
     H._batch_count = len(matrices)
-    H._map_batches = lambda work: [(1.0, work(i, A.mv)) for i, A in enumerate(matrices)]
+    H._map_batches = lambda work, _: [(1.0, work(i, A.mv)) for i, A in enumerate(matrices)]
     return H
 
 

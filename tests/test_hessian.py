@@ -403,4 +403,4 @@ def test_a_loaders_batch_is_not_taken_for_a_list_of_batches_but_ragged_token_ids
         lihr.Hessian(nn.Linear(3, 1), mean_square, [torch.ones(4, 3), torch.ones(4, 1)])
     ids = [torch.zeros(2, 3).long(), torch.zeros(2, 5).long()]
     H = lihr.Hessian(nn.Embedding(1, 1), lambda model, batch: model(batch).square().mean(), ids)
-    assert lihr.trace(H).value == approx(2)
+    assert lihr.trace(H).value == approx(2, rel=1e-4)

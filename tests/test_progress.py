@@ -9,8 +9,8 @@ from lihr_utils.backends import open_backend
 from lihr_utils.methods import METHODS, Method
 from lihr_utils.runs import preflight as planning
 from lihr_utils.runs.progress import Progress
-from lihr_utils.runs.screen import StreamScreen
 from lihr_utils.runs.sweep import Plan
+from lihr_utils.screen import StreamScreen
 
 ROW = {"step": 0, "train_acc": 1.0, "test_acc": 0.25}
 

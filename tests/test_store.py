@@ -151,7 +151,7 @@ def test_retraining_shows_its_progress_and_a_departure_gives_both_accuracies(mon
     run._curve[2] |= {"test_loss": 9.0, "test_acc": 0.706}  # as other hardware might have it
     monkeypatch.setattr("lihr_utils.runs.run.seconds_per_step", lambda *_: 60.0)
     monkeypatch.setattr("lihr_utils.runs.retraining.REPORT_EVERY_SECONDS", 0)
-    monkeypatch.setattr("lihr_utils.runs.screen.LOG_EVERY_SECONDS", 0)
+    monkeypatch.setattr("lihr_utils.screen.LOG_EVERY_SECONDS", 0)
     both = f"At step 10 its held-out accuracy is {true:.1%}, and the record's 70.6%"
     with pytest.warns(UserWarning, match="about 12 min"), pytest.warns(UserWarning, match=both):
         run.model(12)

@@ -10,8 +10,8 @@ import torch
 from lihr_utils.backends.workers import run_here, run_on_workers
 from lihr_utils.runs.jobs import Endings, J, Report
 from lihr_utils.runs.machine import device_name, memory_bytes, resolve_device
-from lihr_utils.runs.screen import Screen
 from lihr_utils.runs.store import Store
+from lihr_utils.screen import Screen
 
 
 def visible_gpus(device: str | torch.device) -> list[torch.device]:

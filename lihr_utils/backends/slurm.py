@@ -21,8 +21,8 @@ from lihr_utils.environment import changed_environment
 from lihr_utils.runs import notes
 from lihr_utils.runs.jobs import Endings, J, Job, Report, cause_of, pickled
 from lihr_utils.runs.machine import resolve_device
-from lihr_utils.runs.screen import Screen
 from lihr_utils.runs.store import Store
+from lihr_utils.screen import Screen
 
 FIRST_POLL_SECONDS, LONGEST_POLL_SECONDS = 1.0, 30.0
 FILE_DELAY_SECONDS = 60.0

@@ -21,7 +21,7 @@ from traitlets.config import Config
 from lihr_utils.cli.sources import NotebookError
 from lihr_utils.environment import changed_environment
 from lihr_utils.files import write_atomically
-from lihr_utils.runs.screen import RELAY_COLUMNS, RELAY_FILE, terminal_columns
+from lihr_utils.screen import RELAY_COLUMNS, RELAY_FILE, terminal_columns
 from lihr_utils.study.folders import NOTEBOOK_NUMBER
 
 KERNEL = "lihr-project-interpreter"

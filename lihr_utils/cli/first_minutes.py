@@ -23,9 +23,9 @@ from lihr_utils.runs.config import RunConfig
 from lihr_utils.runs.formats import HISTORY, RECORD
 from lihr_utils.runs.interrupts import OutOfTimeError, time_limit
 from lihr_utils.runs.machine import checkout, describe_machine
-from lihr_utils.runs.screen import open_screen
 from lihr_utils.runs.store import Store
 from lihr_utils.runs.sweep import Plan
+from lihr_utils.screen import open_screen
 from lihr_utils.study.folders import Folders
 
 REPORT, BENCHMARK = "first-minutes.json", "stacking-gpu.json"

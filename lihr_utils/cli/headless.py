@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from lihr_utils.cli.planning import demand_of
-from lihr_utils.runs.screen import open_screen
 from lihr_utils.runs.sweep import Plan
+from lihr_utils.screen import open_screen
 from lihr_utils.study.gathering import make_missing
 from lihr_utils.study.study import Study
 

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from lihr_utils.checks import is_finite_number, positive_number
 from lihr_utils.curvature.estimate import pooled
 from lihr_utils.curvature.objective import LossFn, Objective
+from lihr_utils.curvature.progress import count_one
 from lihr_utils.noise import shifted
 
 LEVELS = (1, 2, 3, 5, 7, 11, 15, 31, 63, 127)
@@ -42,6 +43,8 @@ def compression_bound(
     batches: Iterable[Any],
     delta: float = 0.05,
     slack: float = 0.01,
+    *,
+    progress: bool = True,
 ) -> CompressionBound:
     """Bound the error of the coarsest quantised model within `slack` of the training error.
 
@@ -56,7 +59,8 @@ def compression_bound(
     objective = Objective(model, error_fn, batches)
     weights = objective.parameters
     examples = round(sum(size for size, _ in objective.weighted_batches()))
-    with objective.evaluating(), torch.no_grad():
+    showing = objective.showing("compression_bound", len(LEVELS) + 1, progress)
+    with showing, objective.evaluating(), torch.no_grad():
         allowed = _mean_error(objective) + slack
         for levels in LEVELS:
             message = encode(weights, levels)
@@ -73,7 +77,10 @@ def compression_bound(
 
 
 def _mean_error(objective: Objective) -> float:
-    parts = [(size, [float(objective.loss(batch))]) for size, batch in objective.weighted_batches()]
+    parts = []
+    for size, batch in objective.weighted_batches():
+        parts.append((size, [float(objective.loss(batch))]))
+        count_one()
     if outside := [error for _, (error,) in parts if not 0 <= error <= 1]:
         raise ValueError(f"error_fn returned {outside[0]:g}: the bound needs errors in [0, 1].")
     return pooled(parts).value

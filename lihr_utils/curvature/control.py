@@ -12,6 +12,7 @@ from torch import Tensor
 
 from lihr_utils.curvature.hessian import Product
 from lihr_utils.curvature.lanczos import Lanczos
+from lihr_utils.curvature.vectors import require_room
 
 FEWEST_DEGREES_OF_FREEDOM = 8
 LARGEST_COEFFICIENT = 4.0
@@ -21,7 +22,8 @@ class Sketch:
     """A = V·T·Vᵀ, from Lanczos. `start` must be independent of the probes."""
 
     def __init__(self, multiply: Product, start: Tensor, steps: int) -> None:
-        lanczos = Lanczos(start, steps).run(multiply)
+        require_room(steps, start.nbytes, start.device, "Lower sketch=.")
+        lanczos = Lanczos(start, steps, basis_device=start.device).run(multiply)
         self.diagonal, self.beside = np.array(lanczos.alphas), np.array(lanczos.betas[:-1])
         self.basis = lanczos.basis[: len(self.diagonal)]
 

@@ -10,6 +10,7 @@ from lihr_utils.checks import mixing_share, positive_number, whole_number
 from lihr_utils.curvature.estimate import Estimate, checked_count, pooled, sign_probes
 from lihr_utils.curvature.hessian import Hessian
 from lihr_utils.curvature.objective import LossFn, Objective, Selection, Weight
+from lihr_utils.curvature.progress import count_one
 from lihr_utils.curvature.vectors import dot
 from lihr_utils.mixing import mixed_batch
 from lihr_utils.noise import gaussian_offsets, shifted
@@ -45,6 +46,7 @@ def invariant_trace(
     weight: Weight | None = None,
     parameters: Selection = None,
     check: bool = True,
+    progress: bool = True,
 ) -> Estimate:
     """Estimate E Tr ∇²ℓ(f_W(x + α(gx − x)), y), the Hessian being in the weights.
 
@@ -59,7 +61,7 @@ def invariant_trace(
     H = Hessian(model, loss_fn, batches, weight, parameters=parameters)
     directions = checked_count("directions", directions)
     parts = []
-    with H._objective.evaluating():
+    with H._showing("invariant_trace", directions, progress), H._objective.evaluating():
         for index, (share, batch) in enumerate(H._objective.weighted_batches()):
             if check and index == 0:
                 H._check_on([(share, mix(batch, keyed_generator(0, "symmetry")))])
@@ -82,6 +84,7 @@ def perturbed_loss(
     alpha: float = 0.2,
     weight: Weight | None = None,
     parameters: Selection = None,
+    progress: bool = True,
 ) -> Estimate:
     """Estimate E ℓ(f_{W+U}(x + α(gx − x)), y) for U ~ N(0, σ²I): LIHR's objective (Figure 5).
 
@@ -93,7 +96,8 @@ def perturbed_loss(
     objective = Objective(model, loss_fn, batches, weight, parameters)
     objective.warn_if_coarse()
     weights, parts = objective.parameters if sigma > 0 else [], []
-    with objective.evaluating(), torch.no_grad():
+    showing = objective.showing("perturbed_loss", draws, progress)
+    with showing, objective.evaluating(), torch.no_grad():
         for index, (share, batch) in enumerate(objective.weighted_batches()):
             partners = keyed_generator(whole_number("seed", seed, 0), "directions", index)
             noise = keyed_generator(seed, "noise", index, objective.parameters[0].device)
@@ -102,6 +106,7 @@ def perturbed_loss(
                 mixed = batch if mix is None else mix(batch, partners)
                 with shifted(weights, gaussian_offsets(weights, sigma, noise)):
                     losses.append(float(objective.loss(mixed)))
+                count_one()
             parts.append((share, losses))
     return pooled(parts)
 

@@ -55,14 +55,23 @@ def pooled(parts: Sequence[tuple[float, Sequence[float]]]) -> Estimate:
     return Estimate(float(weights @ draws.mean(axis=1)), math.sqrt(variance), count)
 
 
-def sign_probes(H: Operator, count: int, seed: int, stream: str = "0/0") -> Iterator[Tensor]:
-    """Draw vectors of ±1, which have the least variance of all probes with independent entries."""
-    generator = keyed_generator(whole_number("seed", seed, 0), f"probes/{stream}", 0, H.device)
+def signs(shape: Sequence[int], like: Tensor, generator: torch.Generator) -> Tensor:
+    """Draw ±1, which has the least variance of all probes with independent entries."""
+    size, device = math.prod(shape), generator.device
     # Eight signs from each draw: one for each would take longer than a small batch's product.
-    signs = _SIGNS_OF_BYTES.to(H.device, H.dtype)
-    for _ in range(count):
-        draws = torch.randint(256, (-(-H.shape[0] // 8),), generator=generator, device=H.device)
-        yield signs.index_select(0, draws).flatten()[: H.shape[0]]
+    draws = torch.randint(256, (-(-size // 8),), generator=generator, device=device)
+    drawn = _SIGNS_OF_BYTES.to(device, like.dtype).index_select(0, draws)
+    return drawn.flatten()[:size].view(shape).to(like.device)
+
+
+def probe_generator(H: Operator, seed: int, stream: str) -> torch.Generator:
+    return keyed_generator(whole_number("seed", seed, 0), f"probes/{stream}", 0, H.device)
+
+
+def sign_probes(H: Operator, count: int, seed: int, stream: str = "0/0") -> Iterator[Tensor]:
+    generator = probe_generator(H, seed, stream)
+    like = torch.empty(0, dtype=H.dtype, device=H.device)
+    return (signs(H.shape[:1], like, generator) for _ in range(count))
 
 
 def in_groups(H: Operator, vectors: Iterator[Tensor], kept_each: int) -> Iterator[list[Tensor]]:

@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -113,10 +114,15 @@ def refuse_cut_graph(loss: Tensor, gradient: Sequence[Tensor | None]) -> None:
 
 
 def _node_names(tensors: Iterable[Tensor]) -> set[str]:
-    seen: set[Any] = set()
+    return {node.name() for node in uses_in_graph(tensors)}
+
+
+def uses_in_graph(tensors: Iterable[Tensor]) -> Counter[Any]:
+    """Count how often the result of each node of autograd's graph is used."""
+    uses: Counter[Any] = Counter()
     waiting: list[Any] = [tensor.grad_fn for tensor in tensors]
     while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
-            seen.add(node)
-            waiting += [earlier for earlier, _ in node.next_functions]
-    return {node.name() for node in seen}
+        if (node := waiting.pop()) is not None:
+            uses[node] += 1
+            waiting += [earlier for earlier, _ in node.next_functions] if uses[node] == 1 else []
+    return uses

@@ -1,7 +1,8 @@
 """Exact Hessian-vector products, a batch at a time."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from functools import reduce
 from typing import Any
 
@@ -10,13 +11,17 @@ from torch import Tensor, nn
 
 from lihr_utils.curvature.guards import naming_missing_derivatives
 from lihr_utils.curvature.objective import LossFn, Objective, Selection, Weight
+from lihr_utils.curvature.progress import count_one, showing
 from lihr_utils.curvature.symmetry import check_symmetry
+from lihr_utils.curvature.vectors import require_room
 from lihr_utils.precision import full_precision
 
 Product = Callable[[Tensor], Tensor]
 """Multiplies one flat vector."""
 BlockProduct = Callable[[list[Tensor]], list[Tensor]]
 Weighted = list[tuple[float, Any]]
+VECTORS_IN_A_PRODUCT = 4
+"""The vector, the gradient, and the product in parts and joined."""
 
 
 class Hessian:
@@ -51,7 +56,7 @@ class Hessian:
         self.shape = (sum(self._sizes), sum(self._sizes))
         self.dtype = reduce(torch.promote_types, (w.dtype for w in weights), torch.float32)
         self.device = weights[0].device
-        self._unchecked = check
+        self._unchecked, self._showing = check, self._objective.showing
         self._objective.warn_if_coarse()
 
     def __repr__(self) -> str:
@@ -78,30 +83,23 @@ class Hessian:
         """Build the gradient's graph once; each product is then one backward pass through it."""
         weights = self._objective.parameters
         gradient = self._objective.gradient(self._objective.loss(batch), create_graph=True)
-        # A parameter that enters linearly, or not at all, has a gradient with no graph.
-        curved = {i: g for i, g in enumerate(gradient) if g is not None and g.requires_grad}
+        multiply = differentiated(gradient, weights)
+        return lambda vector: finite(self._flatten(multiply(vector.split(self._sizes))))
 
-        def multiply(vector: Tensor) -> Tensor:
-            if not curved:
-                return torch.zeros_like(vector)
-            parts = vector.split(self._sizes)
-            along = [parts[i].reshape(g.shape).to(g) for i, g in curved.items()]
-            with naming_missing_derivatives():
-                products = torch.autograd.grad(
-                    list(curved.values()), weights, along, retain_graph=True, materialize_grads=True
-                )
-            product = self._flatten(products).detach()
-            if not product.sum().isfinite():
-                raise ValueError("The loss is finite, but its second derivative is not.")
-            return product
+    def _map_batches(
+        self, work: Callable[[int, Product], Any], shortcut: Callable[[int, Any], Any] | None = None
+    ) -> Weighted:
+        """Return each batch's weight and `work(index, product)`, with one graph alive at a time.
 
-        return multiply
-
-    def _map_batches(self, work: Callable[[int, Product], Any]) -> list[tuple[float, Any]]:
-        """Return each batch's weight and `work(index, product)`, with one graph alive at a time."""
+        A result of `shortcut(index, batch)` that is not None stands in for the work's.
+        """
+        parts = []
         with self._evaluating():
-            batches = enumerate(self._objective.weighted_batches())
-            return [(weight, work(i, self._product_on(batch))) for i, (weight, batch) in batches]
+            for index, (weight, batch) in enumerate(self._objective.weighted_batches()):
+                if shortcut is None or (result := shortcut(index, batch)) is None:
+                    result = work(index, self._product_on(batch))
+                parts.append((weight, result))
+        return parts
 
     @contextmanager
     def _holding(self) -> Iterator[BlockProduct]:
@@ -125,6 +123,8 @@ class Hessian:
 
     @contextmanager
     def _evaluating(self) -> Iterator[None]:
+        advice = "Choose a block of it with parameters=."
+        require_room(VECTORS_IN_A_PRODUCT, self.shape[0] * self.dtype.itemsize, self.device, advice)
         with self._objective.evaluating():
             if self._unchecked:
                 # A list is the same on each pass, so its first batch can speak for it.
@@ -141,6 +141,34 @@ class Hessian:
             like,
             lambda: self._objective.loss(batch).item(),
         )
+
+
+def differentiated(
+    gradient: Sequence[Tensor | None], inputs: Sequence[Tensor]
+) -> Callable[[Sequence[Tensor]], Sequence[Tensor]]:
+    """Make the product with a vector in parts, which is 0 in any last ones that it lacks."""
+    # An input that enters linearly, or not at all, has a gradient with no graph.
+    curved = {i: g for i, g in enumerate(gradient) if g is not None and g.requires_grad}
+
+    def multiply(parts: Sequence[Tensor]) -> Sequence[Tensor]:
+        count_one()
+        wanted, slopes = inputs[: len(parts)], {i: g for i, g in curved.items() if i < len(parts)}
+        if not slopes:
+            return [torch.zeros_like(each) for each in wanted]
+        along = [parts[i].reshape(g.shape).to(g) for i, g in slopes.items()]
+        with naming_missing_derivatives():
+            products = torch.autograd.grad(
+                list(slopes.values()), wanted, along, retain_graph=True, materialize_grads=True
+            )
+        return [product.detach().to_dense() for product in products]
+
+    return multiply
+
+
+def finite(product: Any) -> Any:
+    if not math.isfinite(product.sum()):
+        raise ValueError("The loss is finite, but its second derivative is not.")
+    return product
 
 
 class Dense:
@@ -165,14 +193,22 @@ class Dense:
         self.shape = (len(matrix), len(matrix))
         self.dtype, self.device = self.matrix.dtype, self.matrix.device
 
-    def _map_batches(self, work: Callable[[int, Product], Any]) -> list[tuple[float, Any]]:
-        with full_precision():
-            return [(1.0, work(0, self.matrix.mv))]
+    def _showing(self, name: str, passes: int, visible: bool) -> AbstractContextManager[None]:
+        return showing(name, passes, visible)
+
+    def _map_batches(self, work: Callable[[int, Product], Any], _: Any = None) -> Weighted:
+        with self._holding() as multiply:
+            return [(1.0, work(0, lambda vector: multiply([vector])[0]))]
 
     @contextmanager
     def _holding(self) -> Iterator[BlockProduct]:
+        def multiply(vectors: list[Tensor]) -> list[Tensor]:
+            for _ in vectors:
+                count_one()
+            return list(torch.stack(vectors) @ self.matrix)
+
         with full_precision():
-            yield lambda vectors: list(torch.stack(vectors) @ self.matrix)
+            yield multiply
 
 
 Operator = Hessian | Dense

@@ -1,9 +1,10 @@
 """A user's model, loss and data, checked and evaluated without leaving a trace on the model."""
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from fnmatch import fnmatchcase
+from operator import length_hint
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from lihr_utils.curvature.guards import (
     has_weight_norm,
     refuse_cut_graph,
 )
+from lihr_utils.curvature.progress import showing
 
 LossFn = Callable[[Any, Any], Tensor]
 Weight = Callable[[Any], float | Tensor]
@@ -74,7 +76,9 @@ class Objective:
             raise ValueError(f"loss_fn returned {loss.item()}: the loss must be finite.")
         return loss.reshape(())
 
-    def gradient(self, loss: Tensor, create_graph: bool = False) -> tuple[Tensor | None, ...]:
+    def gradient(
+        self, loss: Tensor, create_graph: bool = False, inputs: Sequence[Tensor] = ()
+    ) -> tuple[Tensor | None, ...]:
         """Differentiate, leaving `.grad` alone. An unused parameter gets None."""
         if not loss.requires_grad:
             raise ValueError(
@@ -82,7 +86,7 @@ class Objective:
                 "run under torch.no_grad()?"
             )
         gradient = torch.autograd.grad(
-            loss, self.parameters, create_graph=create_graph, allow_unused=True
+            loss, inputs or self.parameters, create_graph=create_graph, allow_unused=True
         )
         if not self._graph_checked:
             refuse_cut_graph(loss, gradient)
@@ -91,6 +95,10 @@ class Objective:
 
     def evaluating(self) -> AbstractContextManager[None]:
         return evaluating(self.model)
+
+    def showing(self, name: str, passes: int, visible: bool) -> AbstractContextManager[None]:
+        """Show progress through so many passes over each batch."""
+        return showing(name, passes * length_hint(self.batches), visible)
 
     def warn_if_coarse(self) -> None:
         if coarse := [weight.dtype for weight in self.parameters if weight.element_size() < 4]:

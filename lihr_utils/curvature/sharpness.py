@@ -15,12 +15,21 @@ from torch import Tensor, nn
 from lihr_utils.checks import positive_number, whole_number
 from lihr_utils.curvature.estimate import Estimate, checked_count, pooled
 from lihr_utils.curvature.objective import LossFn, Objective, Selection, Weight
+from lihr_utils.curvature.progress import count_one
 from lihr_utils.curvature.vectors import length
 from lihr_utils.noise import gaussian_offsets, shifted
 from lihr_utils.randomness import keyed_generator
 
 MOMENTUM = 0.25
 STALLS_BEFORE_HALVING = 2
+
+
+class Rise(float):
+    """A float that also has a `value`, as the estimates have."""
+
+    @property
+    def value(self) -> float:
+        return float(self)
 
 
 def normalize_logits(logits: Tensor) -> Tensor:
@@ -44,6 +53,7 @@ def average_sharpness(
     adaptive: bool = True,
     weight: Weight | None = None,
     parameters: Selection = None,
+    progress: bool = True,
 ) -> Estimate:
     """Estimate E L(w + δ) − L(w), for Gaussian δ with standard deviation ρ|w| (ρ if not adaptive).
 
@@ -54,7 +64,8 @@ def average_sharpness(
     scales = _scales(objective, rho, seed, adaptive)
     weights, parts = objective.parameters, []
     draws = checked_count("draws", draws)
-    with objective.evaluating(), torch.no_grad():
+    showing = objective.showing("average_sharpness", draws, progress)
+    with showing, objective.evaluating(), torch.no_grad():
         for index, (share, batch) in enumerate(objective.weighted_batches()):
             generator = keyed_generator(seed, "sharpness", index, weights[0].device)
             clean, rises = float(objective.loss(batch)), []
@@ -64,6 +75,7 @@ def average_sharpness(
                     with shifted(weights, (sign * c * x for c, x in zip(scales, z, strict=True))):
                         both += float(objective.loss(batch))
                 rises.append(both / 2 - clean)
+                count_one()
             parts.append((share, rises))
     return pooled(parts)
 
@@ -80,7 +92,8 @@ def worst_sharpness(
     adaptive: bool = True,
     weight: Weight | None = None,
     parameters: Selection = None,
-) -> float:
+    progress: bool = True,
+) -> Rise:
     """Return the mean over batches of max L(w + δ) − L(w), for ‖δ/|w|‖ ≤ ρ in `norm`, 2 or "inf".
 
     The maximum is the best loss seen in `steps` of projected ascent, so this is a lower bound.
@@ -91,12 +104,12 @@ def worst_sharpness(
     objective.warn_if_coarse()
     ascent = _Ascent(objective, _scales(objective, rho, seed, adaptive), rho, float(norm))
     steps = checked_count("steps", steps)
-    with objective.evaluating():
+    with objective.showing("worst_sharpness", steps, progress), objective.evaluating():
         parts = [
             (share, [ascent.largest_rise(batch, steps, seed, index)])
             for index, (share, batch) in enumerate(objective.weighted_batches())
         ]
-    return pooled(parts).value
+    return Rise(pooled(parts).value)
 
 
 def _scales(objective: Objective, rho: float, seed: int, adaptive: bool) -> list[Tensor]:
@@ -138,6 +151,7 @@ class _Ascent:
             moved = z + (1 - MOMENTUM) * (plain - z) + MOMENTUM * (z - previous)
             previous, z = z, self._project(moved)
             loss, slope = self._loss_and_slope(batch, z)
+            count_one()
             if loss > best:
                 best, best_z, best_slope, stalls = loss, z, slope, 0
             elif (stalls := stalls + 1) == STALLS_BEFORE_HALVING:

@@ -1,7 +1,9 @@
 """The spectrum from Lanczos: its density, its top, and the positive part of a quadratic form."""
 
+import math
 import warnings
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -18,8 +20,11 @@ from lihr_utils.curvature.estimate import (
 )
 from lihr_utils.curvature.hessian import Hessian, Product, as_operator, checked_vectors
 from lihr_utils.curvature.lanczos import Lanczos
-from lihr_utils.curvature.vectors import dot, length
+from lihr_utils.curvature.vectors import dot, length, require_room
 from lihr_utils.randomness import keyed_generator
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 Device = str | torch.device | None
 FEWEST_STEPS_TO_STOP = 8
@@ -33,6 +38,35 @@ class Spectrum:
     weights: Tensor
     residuals: Tensor
     trace: Estimate
+
+    def plot(self, ax: "Axes | None" = None, *, width: float | None = None, **line: Any) -> "Axes":
+        """Draw the density on a log axis, with each node as a Gaussian of deviation `width`.
+
+        By default that is 1/200 of the spectrum's range. To compare spectra, give them one `ax` and
+        one `width`. `line` goes to `ax.plot`, as in `label="before"`.
+        """
+        from matplotlib import pyplot as plt
+
+        nodes, weights = np.asarray(self.nodes), np.asarray(self.weights)
+        width = (np.ptp(nodes) or abs(nodes[0]) or 1.0) / 200 if width is None else width
+        positive_number("width", width)
+        # Points about each node, so that no narrow peak falls between two.
+        x = np.unique(np.round(4 * nodes / width)[:, None] + np.arange(-40, 41)) * width / 4
+        peaks = weights / (width * math.sqrt(2 * math.pi))
+        density = sum(
+            peak * np.exp(-(((x - node) / width) ** 2) / 2)
+            for node, peak in zip(nodes, peaks, strict=True)
+        )
+        # An outlier is one eigenvalue among millions, so the axis reaches below the lowest peak.
+        top = 3 * np.max(density)
+        limits = [max(np.interp(nodes, x, density).min() / 10, top * 1e-15), top]
+        ax = plt.subplots()[1] if ax is None else ax
+        limits += ax.get_ylim() if ax.lines and ax.get_yscale() == "log" else ()
+        ax.plot(x, density, **line)
+        ax.set(xlabel="eigenvalue", ylabel="density", yscale="log", ylim=(min(limits), max(limits)))
+        if "label" in line:
+            ax.legend()
+        return ax
 
 
 @dataclass(frozen=True)
@@ -60,11 +94,13 @@ def slq(
     seed: int = 0,
     *,
     basis_device: Device = None,
+    progress: bool = True,
 ) -> Spectrum:
     """Estimate the spectral density by stochastic Lanczos quadrature (the paper's Algorithm 3).
 
-    Each probe v gives a Gauss rule that matches vᵀHᵏv for k < 2·steps. Its basis takes `steps`
-    vectors; `basis_device="cpu"` keeps them off a GPU. The probes are those of `hutchinson`.
+    Each probe v gives a Gauss rule that matches vᵀHᵏv for k < 2·steps. The probes are those of
+    `hutchinson`. A basis of `steps` vectors is kept if it fits in 2 GiB, or on `basis_device` if
+    you name one. Without it, a node may come twice, and the two then share its weight.
 
     >>> spectrum = slq(torch.diag(torch.tensor([1.0, 1.0, 1.0, 5.0])), probes=1)
     >>> spectrum.nodes.round(decimals=4).tolist(), spectrum.weights.round(decimals=4).tolist()
@@ -73,9 +109,10 @@ def slq(
     operator, steps = as_operator(H), checked_count("steps", steps, 1, MOST_STEPS)
     probes = checked_count("probes", probes)
     starts, rules = sign_probes(operator, probes, seed), []
-    with operator._holding() as multiply:
+    with operator._showing("slq", steps * probes, progress), operator._holding() as multiply:
         for group in in_groups(operator, starts, kept_each=steps):
             recurrences = [Lanczos(start, steps, basis_device) for start in group]
+            group.clear()
             while active := [each for each in recurrences if not each.finished]:
                 for each, product in zip(active, multiply([a.vector for a in active]), strict=True):
                     each.advance(product)
@@ -97,11 +134,13 @@ def top_eigenvalues(
     rtol: float = 1e-4,
     max_steps: int = 100,
     basis_device: Device = None,
+    progress: bool = True,
 ) -> Eigenpairs:
     """Find the k largest eigenvalues (by value, not by size), to residuals of rtol·‖H‖.
 
     Each has a Lanczos run of its own, orthogonal to those before it, so that a repeated eigenvalue
-    is found as often as it occurs. A warning names any that `max_steps` did not settle.
+    is found as often as it occurs. A warning names any whose residual is larger. The basis takes
+    up to 2 GiB, and restarts when that is full; on a named `basis_device` it is kept whole.
 
     >>> matrix = torch.diag(torch.tensor([3.0, -9.0, 3.0, 1.0]))
     >>> top_eigenvalues(matrix, k=2).values.round().tolist()
@@ -112,35 +151,36 @@ def top_eigenvalues(
     max_steps = checked_count("max_steps", max_steps, 1, MOST_STEPS)
     positive_number("rtol", rtol)
     generator = keyed_generator(whole_number("seed", seed, 0), "eigenvectors", 0, operator.device)
-    vectors: list[Tensor] = []
-    norm = 0.0
-    with operator._holding() as multiply:
-        for index in range(k):
-            start = torch.empty(operator.shape[0], dtype=operator.dtype, device=operator.device)
-            lanczos = Lanczos(start.normal_(generator=generator), max_steps, basis_device, vectors)
+    size = operator.shape[0]
+    require_room(2 * k, size * operator.dtype.itemsize, operator.device, "Lower k=.")
+    vectors = torch.empty(k, size, dtype=operator.dtype, device=operator.device)
+    values, residuals, norm = *torch.zeros(2, k, dtype=torch.float64), 0.0
+    showing = operator._showing("top_eigenvalues", k * (max_steps + 1), progress)
+    with showing, operator._holding() as multiply:
+        for index, vector in enumerate(vectors):
+            vector.normal_(generator=generator)
+            lanczos = Lanczos(vector, max_steps, basis_device, avoid=vectors[:index])
             while not lanczos.finished:
                 lanczos.advance(multiply([lanczos.vector])[0])
                 ritz, coordinates, bounds = lanczos.ritz()
                 norm = max(norm, float(np.abs(ritz).max()))
-                # Early on, a small residual may belong to the bulk, where the start vector lies.
-                if (settled := bounds[-1] <= rtol * norm) and len(ritz) >= FEWEST_STEPS_TO_STOP:
+                # A vector inherits the residuals of those before it. And early on, a small one may
+                # belong to the bulk, where the start vector lies.
+                if bounds[-1] <= rtol * norm / k**0.5 and lanczos.done >= FEWEST_STEPS_TO_STOP:
                     break
-            if not settled and len(ritz) == max_steps:
-                message = f"Eigenvalue {index + 1} misses rtol={rtol} after {max_steps} steps."
-                warnings.warn(message, stacklevel=2)
-            vectors.append(lanczos.in_full_space(coordinates[:, -1]))
+            vector.copy_(lanczos.in_full_space(coordinates[:, -1]))
+            steps = lanczos.done
             del lanczos
-        products = multiply(vectors)
-    values = list(map(dot, vectors, products))
-    residuals = [
-        length(p - value * v) for p, value, v in zip(products, values, vectors, strict=True)
-    ]
-    ranked, order = torch.tensor(values, dtype=torch.float64).sort(descending=True)
-    return Eigenpairs(
-        ranked,
-        torch.stack([vectors[index] for index in order], dim=1),
-        torch.tensor(residuals, dtype=torch.float64)[order],
-    )
+            (product,) = multiply([vector])
+            values[index] = value = dot(vector, product)
+            residuals[index] = residual = length(product.sub_(vector, alpha=value))
+            del product
+            if residual > rtol * norm:
+                remedy = "Raise max_steps." if steps == max_steps else "Try model.double()."
+                message = f"Eigenvalue {index + 1} misses rtol={rtol} after {steps} steps. {remedy}"
+                warnings.warn(message, stacklevel=2)
+    ranked, order = values.sort(descending=True)
+    return Eigenpairs(ranked, torch.stack([vectors[i] for i in order], dim=1), residuals[order])
 
 
 def positive_form(
@@ -150,6 +190,7 @@ def positive_form(
     *,
     each_batch: bool = False,
     basis_device: Device = None,
+    progress: bool = True,
 ) -> PositiveForm:
     """Compute vᵀH₊v, where H₊ is H with its negative eigenvalues set to zero, by Lanczos from v.
 
@@ -177,11 +218,12 @@ def positive_form(
         forms = [size**2 * float(nodes.clip(min=0) @ basis[0] ** 2) for nodes, basis, _ in rules]
         return [float(np.mean(forms)), float(np.std(forms))]
 
-    if each_batch:
-        parts = operator._map_batches(value_and_drift)
-    else:
-        with operator._holding() as block:
-            parts = [(1.0, value_and_drift(0, lambda v: block([v])[0]))]
+    with operator._showing("positive_form", steps, progress):
+        if each_batch:
+            parts = operator._map_batches(value_and_drift)
+        else:
+            with operator._holding() as block:
+                parts = [(1.0, value_and_drift(0, lambda v: block([v])[0]))]
     weights, forms = zip(*parts, strict=True)
     value, drift = np.average(forms, axis=0, weights=weights)
     return PositiveForm(float(value), float(drift), [each for each, _ in forms])

@@ -126,7 +126,7 @@ def spectra(subject: Subject, batch_size: int, fraction: float, steps: int, prob
         values[f"{name}_weights"] = spectrum.weights.tolist()
         # Equal products on both sides, so that the coreset's bias is not lost in probe noise.
         count = TRACE_PASSES if name == "all" else round(TRACE_PASSES / fraction)
-        values |= _with_error(f"{name}_trace", trace(H, count, seed))
+        values |= _with_error(f"{name}_trace", trace(H, count, seed, per_example=False))
     return values
 
 
@@ -147,7 +147,8 @@ def sharpness(
     assert isinstance(model, Transformer)
     model.rescale(value_scale, logit_scale)
     chunks, batches = subject.batches(PROBE_BATCH, examples), subject.batches(m, examples)
-    values = _with_error("trace", trace(Hessian(model, cross_entropy(), chunks), probes))
+    H = Hessian(model, cross_entropy(), chunks)
+    values = _with_error("trace", trace(H, probes, per_example=False))
     values |= _scores(subject, "test")
     for rule in ("train", "orbit"):
         mixed = model, cross_entropy(alpha), chunks, subject.mix(rule)

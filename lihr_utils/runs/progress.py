@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from lihr_utils.runs.config import RunConfig
 from lihr_utils.runs.curve import Row
-from lihr_utils.runs.screen import Screen
+from lihr_utils.screen import Screen
 
 if TYPE_CHECKING:
     from lihr_utils.runs.run import Run

@@ -14,8 +14,8 @@ from lihr_utils.runs.curve import Row
 from lihr_utils.runs.machine import resolve_device, training_numerics
 from lihr_utils.runs.progress import duration
 from lihr_utils.runs.recording import REPORT_EVERY_SECONDS
-from lihr_utils.runs.screen import open_screen
 from lihr_utils.runs.trainer import Trainer
+from lihr_utils.screen import open_screen
 
 
 def training_device(record: Mapping[str, Any]) -> torch.device:

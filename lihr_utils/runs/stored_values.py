@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from filelock import FileLock, Timeout
 
+from lihr_utils.curvature.progress import showing
 from lihr_utils.runs import measures
 from lihr_utils.runs.formats import DamagedError, read_measurement, write_measurement
 from lihr_utils.runs.jobs import Report
@@ -92,7 +93,8 @@ class MeasuringJob:
             model, notes = run._checkpoint(wanted.step)
         start = time.perf_counter()
         subject = Subject(model.to(device), run.config, device)
-        values = wanted.measure(subject, **wanted.settings)
+        with showing("", 0, visible=False):  # the sweep has its own bar
+            values = wanted.measure(subject, **wanted.settings)
         return {
             "run": run.id,
             "step": wanted.step,

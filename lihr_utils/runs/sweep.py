@@ -23,9 +23,9 @@ from lihr_utils.runs.preflight import check_runnable, seconds_per_step
 from lihr_utils.runs.progress import OnEval, Progress, duration
 from lihr_utils.runs.recording import TrainingJob
 from lihr_utils.runs.run import Run
-from lihr_utils.runs.screen import Screen, in_notebook, open_screen
 from lihr_utils.runs.sizing import memory_needed
 from lihr_utils.runs.store import StoreLike, open_store
+from lihr_utils.screen import Screen, in_notebook, open_screen
 from lihr_utils.tasks.task import Task
 
 Device = str | torch.device

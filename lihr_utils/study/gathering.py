@@ -16,10 +16,10 @@ from lihr_utils.runs.measures import BUILT_IN, Measure
 from lihr_utils.runs.notes import failures
 from lihr_utils.runs.progress import duration
 from lihr_utils.runs.run import Run
-from lihr_utils.runs.screen import Screen
 from lihr_utils.runs.sizing import memory_needed
 from lihr_utils.runs.store import Store
 from lihr_utils.runs.stored_values import Measurement, MeasuringJob
+from lihr_utils.screen import Screen
 from lihr_utils.study.frames import NAMES, NOT_RUN
 
 Steps = str | int | Iterable[int] | None

@@ -21,10 +21,10 @@ from lihr_utils.runs.config import RunConfig
 from lihr_utils.runs.measures import Measure
 from lihr_utils.runs.progress import OnEval, duration
 from lihr_utils.runs.run import Run
-from lihr_utils.runs.screen import Screen, in_notebook, open_screen, relay_warnings
 from lihr_utils.runs.store import COMMITTED, open_store
 from lihr_utils.runs.stored_values import Measurement
 from lihr_utils.runs.sweep import Plan
+from lihr_utils.screen import Screen, in_notebook, open_screen, relay_warnings
 from lihr_utils.study import markup, style
 from lihr_utils.study.arms import METHOD_LABELS, Arm
 from lihr_utils.study.demand import join_planning
