@@ -19,7 +19,7 @@ from training import milliseconds, read_options
 import lihr_utils as lihr
 from lihr_utils.runs.machine import describe_machine, resolve_device
 
-TARGET, HELD_TO_IT, ROUNDS, HELD_OUT = 1.25, ["batched", "batched_held_out"], 30, 10_000
+TARGET, HELD_TO_IT, ROUNDS, HELD_OUT = 1.25, ["batched", "batched_held_out"], 120, 10_000
 BATCHES = {"28x28": (128, 1, 28, 28), "8x8": (256, 1, 8, 8)}
 """The target is for the first. The second shows the fixed cost against a step of a few ms."""
 
@@ -62,7 +62,8 @@ def measure(shape: tuple[int, ...], device: torch.device) -> dict[str, dict[str,
     }
     steps = {name: cnn_step(shape, device, settings) for name, settings in variants.items()}
     clock = time.process_time if device.type == "cpu" else time.perf_counter
-    ms = milliseconds(steps, device, threads=1, rounds=ROUNDS, clock=clock)
+    # Single steps, so that the median leaves out those in which the allocator asks for new pages.
+    ms = milliseconds(steps, device, threads=1, rounds=ROUNDS, clock=clock, steps_a_round=1)
     return {k: {"ms": round(v, 1), "ratio": round(v / ms["plain"], 3)} for k, v in ms.items()}
 
 

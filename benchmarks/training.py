@@ -73,6 +73,7 @@ def milliseconds(
     threads: int,
     rounds: int = ROUNDS,
     clock: Callable[[], float] = time.perf_counter,
+    steps_a_round: int = STEPS_A_ROUND,
 ) -> dict[str, float]:
     """Time the steps in turns, so that a slow spell hits all of them; drop the first round."""
     torch.set_num_threads(threads)
@@ -80,11 +81,11 @@ def milliseconds(
     for _ in range(rounds + 1):
         for name, step in steps.items():
             start = clock()
-            for _ in range(STEPS_A_ROUND):
+            for _ in range(steps_a_round):
                 step()
             if device.type == "cuda":
                 torch.cuda.synchronize(device)
-            times[name].append((clock() - start) * 1000 / STEPS_A_ROUND)
+            times[name].append((clock() - start) * 1000 / steps_a_round)
     return {name: statistics.median(each[1:]) for name, each in times.items()}
 
 
