@@ -62,7 +62,7 @@ def measure(shape: tuple[int, ...], device: torch.device) -> dict[str, dict[str,
     }
     steps = {name: cnn_step(shape, device, settings) for name, settings in variants.items()}
     clock = time.process_time if device.type == "cpu" else time.perf_counter
-    # Single steps, so that the median leaves out those in which the allocator asks for new pages.
+    # Single steps in turns: longer rounds gave unsteady ratios on a busy machine.
     ms = milliseconds(steps, device, threads=1, rounds=ROUNDS, clock=clock, steps_a_round=1)
     return {k: {"ms": round(v, 1), "ratio": round(v / ms["plain"], 3)} for k, v in ms.items()}
 
