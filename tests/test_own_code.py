@@ -132,7 +132,8 @@ def test_an_interrupted_run_resumes_bit_for_bit(schedule, tmp_path, device):
 
 
 def test_workers_give_the_same_runs_and_pass_on_every_row():
-    configs, rows = [own(**ALL_OWN, seed=seed, eval_every=1) for seed in (0, 1)], {0: [], 1: []}
+    from_a_cell = config_from(SOURCE).replace(seed=1, eval_every=1)
+    configs, rows = [own(**ALL_OWN, eval_every=1), from_a_cell], {0: [], 1: []}
     arguments = {"device": "cpu", "progress": False, "on_eval": lambda c, r: rows[c.seed].append(r)}
     for run in lihr.sweep(configs, None, 2, **arguments):
         assert_identical(run, train(run.config))
@@ -274,6 +275,9 @@ class Sliced(nn.Module):
         return self.embed(tokens[:, 0])
 
 
+NESTED = functools.reduce(lambda inner, _: [inner], range(2000), [])
+
+
 def keeps_an_object(model, inputs, labels, step):
     step.state["last"] = [step.loss().backward(), inputs]
 
@@ -295,6 +299,7 @@ def keeps_an_object(model, inputs, labels, step):
         ({"method": lambda model, x, y, step: step.loss()}, "left no gradient"),
         ({"method": lambda model, x, y, step: 1 / 0}, "nothing is trained. ZeroDivisionError"),
         ({"method": keeps_an_object}, "may hold only numbers, text and tensors"),
+        ({"method": lambda model, x, y, step: NESTED}, "nested too deeply to identify"),
         ({"optimizer": lambda parameters: None}, r"function of \(parameters, lr, weight_decay\)"),
         ({"optimizer": lambda *_: "adam"}, "returned a str: must be a torch.optim.Optimizer"),
         ({"metrics": [noisy_margin]}, "must map names to functions"),

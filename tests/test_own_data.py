@@ -45,6 +45,7 @@ def test_small_whole_numbers_are_their_own_ids_and_the_seed_decides_the_split(tm
         SUMS.replace("\n", "\n\n,,\n"),
         SUMS.replace("\n", ",,\n"),
         SUMS + SUMS,
+        SUMS.replace("10", "1.0E+01"),
         pd.DataFrame(ROWS[::-1], columns=["a", "b", "label"], dtype=float).to_csv(index=False),
     ],
     ids=lambda text: repr(text[:16]),
@@ -57,10 +58,15 @@ def test_a_file_gives_its_frames_task_however_it_was_saved(saved, tmp_path):
 
 def test_symbols_stay_text_and_labels_come_first(tmp_path):
     text = 'Y,x,op\nno,NA,+\nyes,007,"a, b"\nno,7,é\nyes,10,+\n'
-    task = from_text(tmp_path, text, label="y")
+    task = from_text(tmp_path, text, label="y", real_valued=False)
     assert task.words == ("no", "yes", "007", "7", "10", "+", "NA", "a, b", "é")
     assert task.num_classes == 2
     assert examples(task) == [("007 a, b", "yes"), ("10 +", "yes"), ("7 é", "no"), ("NA +", "no")]
+
+
+def test_a_stray_text_among_whole_numbers_gets_a_warning(tmp_path):
+    with pytest.warns(UserWarning, match="Column 'b' has '#DIV/0!' among its numbers"):
+        from_text(tmp_path, SUMS + "3,#DIV/0!,4\n")
 
 
 def test_decimals_make_real_valued_inputs_unless_overruled(tmp_path):

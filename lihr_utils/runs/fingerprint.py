@@ -28,7 +28,13 @@ _LAYOUT = {"NOP", "EXTENDED_ARG", "PUSH_NULL"}
 
 
 def fingerprint(value: object) -> str:
-    return hashlib.sha256(repr(_Reader().read(value)).encode()).hexdigest()[:16]
+    try:
+        return hashlib.sha256(repr(_Reader().read(value)).encode()).hexdigest()[:16]
+    except RecursionError:
+        raise ValueError(
+            f"{value!r:.60} uses an object that is nested too deeply to identify. Give it only the "
+            "values that it needs."
+        ) from None
 
 
 class _Reader:

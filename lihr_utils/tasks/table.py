@@ -2,6 +2,8 @@
 
 import os
 import re
+import unicodedata
+import warnings
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -13,8 +15,8 @@ from torch import Tensor
 from lihr_utils.checks import brief
 
 OWN_IDS_BELOW = 1000
-_NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
-_WHOLE = r"[-+]?\d+"
+_NUMBER = r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?"
+_WHOLE = r"[-+]?[0-9]+"
 _HEADER_FIRST = "It must be UTF-8 text, with the names of the columns in its first line."
 
 
@@ -36,6 +38,7 @@ def read_examples(
         advice = "has a comma. Read the file with pandas.read_csv(path, sep=';', decimal=',')"
         _refuse(cells, _matching(given, r"[-+]?[\d.]+,\d+"), f"{advice}, or set real_valued=False")
         real_valued = (numbers & ~_matching(given, _WHOLE)).any(axis=None)
+        _warn_of_text_among_numbers(cells[named] if real_valued else cells)
     words = _vocabulary(answers, [] if real_valued else given.to_numpy().flat)
     ids = {word: index for index, word in enumerate(words)}
     if real_valued:
@@ -65,8 +68,7 @@ def _cells(table: Any) -> pd.DataFrame:
             raise ValueError(f"{table} cannot be read ({error}). {_HEADER_FIRST}") from None
     else:
         raise ValueError(f"table={brief(table)}: must be a DataFrame, or the path of a CSV file.")
-    # pandas writes 3 as 3.0 in a column that has a gap.
-    cells = table.fillna("").map(lambda cell: re.sub(r"^(-?\d+)\.0+$", r"\1", cell.strip()))
+    cells = table.fillna("").map(_spelling)
     cells = cells.loc[(cells != "").any(axis=1), (cells != "").any(axis=0)]
     if len(cells) < 3:
         raise ValueError("The table needs a header and at least two rows.")
@@ -77,6 +79,23 @@ def _cells(table: Any) -> pd.DataFrame:
             f"numbers the rows, remove it. {_HEADER_FIRST}"
         )
     return cells[(cells != names).any(axis=1)].set_axis(list(names), axis=1)
+
+
+def _spelling(cell: str) -> str:
+    """Give one symbol one spelling: pandas writes 3 as 3.0 in a column that has a gap."""
+    if "." in cell and re.fullmatch(_NUMBER, cell.strip()) and float(cell).is_integer():
+        return str(int(float(cell)))
+    return unicodedata.normalize("NFC", cell.strip())
+
+
+def _warn_of_text_among_numbers(cells: pd.DataFrame) -> None:
+    for name, is_number in _matching(cells, _NUMBER).items():
+        if 0.5 < is_number.mean() < 1:
+            warnings.warn(
+                f"Column {name!r} has {cells[name][~is_number].iloc[0]!r} among its numbers, which "
+                "is read as one more symbol. If that is meant, set real_valued=False.",
+                stacklevel=4,
+            )
 
 
 def _matching(cells: pd.DataFrame, pattern: str) -> pd.DataFrame:
