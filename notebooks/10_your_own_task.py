@@ -18,8 +18,9 @@
 #
 # LIHR asks one thing of you: a function that changes an example and keeps its label. Would it help on *your*
 # task? This notebook goes the whole way to an answer, and one cell of it is yours to replace. We define a task,
-# check it, train it against baselines and measure its curvature. Then we use LIHR in a plain PyTorch loop, in a
-# `transformers.Trainer` and on a pretrained model.
+# check it, train it against baselines and measure its curvature. If you have a method or a model of your own,
+# section 6 compares it with LIHR. Then we use LIHR in a plain PyTorch loop, in a `transformers.Trainer` and on a
+# pretrained model.
 #
 # **The answer for our example,** products of permutations, which the paper does not have: LIHR shows no clear
 # gain. It takes 2,025 ± 931 steps to 99% held-out accuracy, and weight decay takes 2,367 ± 978, so three seeds
@@ -39,6 +40,7 @@ backend = "local"  # or stack, gpus, slurm: see docs/scaling.md
 import tempfile
 from dataclasses import asdict, replace
 from itertools import permutations
+from typing import Any
 
 import matplotlib.pyplot as plt
 import pandas as pd
@@ -106,6 +108,9 @@ def permutation_task(name: str, n: int) -> lihr.Task:
 #                  train_inputs=rows[:500], train_labels=rows[:500].sum(dim=1),
 #                  test_inputs=rows[500:], test_labels=rows[500:].sum(dim=1))
 # ```
+#
+# If your examples are [in a table](../docs/reference.md#from-a-table), it is one line:
+# `task = lihr.Task.from_table("mine.csv", transform=shuffle)`.
 
 # %% tags=["plan"]
 # Your task goes here.
@@ -253,34 +258,72 @@ study.table("own_curvature", numbers, caption, measured, shown)
 # The trace is 5,264 under weight decay, 349 under LIHR and 294 under noise alone. So it is the noise that flattens
 # the minimum. Read a trace beside the training loss, since a lower loss alone lowers it.
 #
-# ## 6. In a plain PyTorch loop
+# ## 6. Your own method and model
+#
+# A model is a function from the task to a network, here a multilayer perceptron (MLP). A method is a function that
+# adds to the gradient. Ours is a consistency penalty: it asks for the same logits on an input and on its partner.
+# Both go wherever a built-in name goes. Edit either, and its runs are trained again; the others come from the store.
+
+
+# %% tags=["plan"]
+def mlp(task: lihr.Task) -> nn.Module:
+    embed, hidden = nn.Embedding(task.vocab_size, 32), nn.Linear(task.length * 32, 256)
+    return nn.Sequential(embed, nn.Flatten(), hidden, nn.ReLU(), nn.Linear(256, task.num_classes))
+
+
+def consistency(model: nn.Module, inputs: torch.Tensor, labels: torch.Tensor, step: Any) -> None:
+    logits = model(inputs)
+    penalty = F.mse_loss(logits, model(step.draw_partners()))
+    (F.cross_entropy(logits, labels) + penalty).backward()
+
+
+on_mlp = {name: settings[name] for name in settings.keys() - {"layers", "width"}} | {"model": mlp}
+rivals = [
+    lihr.Arm("weight_decay", "Weight decay", **on_mlp),
+    lihr.Arm("lihr_rand", "LIHR-RAND", **on_mlp, **mixing),
+    lihr.Arm(consistency, "Consistency", **on_mlp),
+]
+race = study.runs(task, rivals)
+
+# %%
+alt = "Held-out accuracy of the MLP against steps, with a colour for each method and a line a seed."
+study.figure("own_method_curves", lihr.plot_curves(race), race, alt=alt)
+
+by_arm = dict(list(race.groupby("arm", sort=False)))
+savings = [lihr.compare(own, by_arm["LIHR-RAND"]) for own in by_arm.values()]
+numbers = lihr.summarize(race, by="arm").join(pd.DataFrame(savings)[["saving", "low", "high"]])
+shown = pd.DataFrame({"Method": numbers.arm, "Steps to 99%": numbers.text})
+shown["Share of LIHR-RAND's that it saves"] = pd.Series(savings)[numbers.arm != "LIHR-RAND"]
+caption = (
+    "The MLP: mean ± standard deviation, and the saving, paired by seed, with its 95% interval."
+)
+study.table("own_method", numbers, caption, race, shown)  # also as LaTeX, in tables/own_method.tex
+
+# %% [markdown]
+# The penalty reaches 99% sooner than LIHR under all three seeds, and saves 27% of its steps. But the interval runs from
+# −15% to 54%, so three seeds do not settle it. A step of the penalty also costs two passes, where LIHR's costs one.
+# All three methods have the transformer's settings, and none was tuned for the MLP.
+#
+# [The reference](../docs/reference.md#your-own-code) has the rest: an optimiser of your own, further metrics,
+# TensorBoard, warm-up and schedules.
+#
+# ## 7. In a plain PyTorch loop
 #
 # This section and the next do without this project's trainer. LIHR is the two marked lines. Inside the `with`
 # block the weights are noisy, and the model's embedding returns the mix of each input with a partner. The noise
 # stays the same until the optimiser steps, so accumulated micro-batches share it.
 #
-# `lihr.LIHR` hands its transform one example at a time, where a task's gets a batch. `transform_one` bridges that.
-
+# The task's transform serves here too: `batched=True` says that it takes a whole batch.
 
 # %%
-def transform_one(row: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
-    return task.transform(row[None], generator)[0]
-
-
 torch.manual_seed(seed)
-width, few_steps = settings["width"], 10  # enough to see that it runs
-model = nn.Sequential(
-    nn.Embedding(task.vocab_size, width),
-    nn.Flatten(),
-    nn.Linear(task.length * width, 4 * width),
-    nn.GELU(),
-    nn.Linear(4 * width, task.num_classes),
-)
+model, few_steps = mlp(task), 10  # enough to see that it runs
 optimizer = torch.optim.AdamW(model.parameters(), settings["lr"])
 before = F.cross_entropy(model(task.train_inputs), task.train_labels).item()
 
 # %%
-regularise = lihr.LIHR(model, transform_one, **mixing, held_out=task.test_inputs)  # 1
+held_out = task.test_inputs
+regularise = lihr.LIHR(model, task.transform, **mixing, held_out=held_out, batched=True)  # 1
 for _ in range(few_steps):
     optimizer.zero_grad()
     for batch in torch.randperm(len(task.train_inputs))[: settings["batch_size"]].chunk(2):
@@ -295,7 +338,7 @@ after = F.cross_entropy(model(task.train_inputs), task.train_labels).item()
 print(f"In {few_steps} steps, the training loss went from {before:.2f} to {after:.2f}.")
 
 # %% [markdown]
-# ## 7. In a `transformers.Trainer` script
+# ## 8. In a `transformers.Trainer` script
 #
 # An example is now a prompt followed by its answer, so the transform leaves the last token alone. A label of
 # −100 means that a token is not scored.
@@ -310,12 +353,12 @@ def dataset(prompts: torch.Tensor, answers: torch.Tensor) -> list[dict]:
 
 
 def transform_prompt(tokens: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
-    return torch.cat([transform_one(tokens[:-1], generator), tokens[-1:]])
+    return torch.cat([task.transform(tokens[:, :-1], generator), tokens[:, -1:]], dim=1)
 
 
 shape = {
-    "hidden_size": width,
-    "intermediate_size": 4 * width,
+    "hidden_size": settings["width"],
+    "intermediate_size": 4 * settings["width"],
     "num_attention_heads": usual["heads"],
 }
 shape["vocab_size"] = max(task.vocab_size, task.num_classes)  # an answer is a token too
@@ -334,6 +377,7 @@ with tempfile.TemporaryDirectory() as folder:
         train_dataset=dataset(task.train_inputs, task.train_labels),
         eval_dataset=dataset(task.test_inputs, task.test_labels),
         transform=transform_prompt,
+        batched=True,
         **mixing,
     )
     trainer.remove_callback(PrinterCallback)
@@ -341,7 +385,7 @@ with tempfile.TemporaryDirectory() as folder:
 print(f"{outcome.global_step} steps, at a mean loss of {outcome.training_loss:.2f}.")
 
 # %% [markdown]
-# ## 8. A pretrained model, with LoRA
+# ## 9. A pretrained model, with LoRA
 #
 # Name a causal language model on the Hugging Face Hub, or a folder, and a task's `words` go through its own
 # tokenizer. The answer is now several tokens, and counts only if all are right. LoRA (low-rank adaptation) freezes
@@ -387,5 +431,6 @@ if tuned is not None:
 # - Set `overrides = {"seeds": [0, 1, 2]}` to bring back the controls. Does their order hold at that size?
 # - Add `lihr.Arm("lihr_rand", "Whole orbit", **settings, **mixing, partners="orbit")` to `arms`. How much does the
 #   leak flatter it?
+# - In section 6, give the penalty a weight of 0.1, or put your own idea in its place.
 #
 # [Your own model](../docs/your_model.md) lists what `LIHR` and `LIHRTrainer` take, and their limits.

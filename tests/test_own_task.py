@@ -37,8 +37,12 @@ def test_the_notebook_runs_with_the_task_that_it_suggests_and_the_settings_that_
     profile = load_profile("smoke")
     assert shown["layers"] == 1 != profile.config("add", "weight_decay", 0).layers
     runs = lihr.to_frame(lihr.load_runs(tmp_path / "smoke" / "runs"))
-    assert (len(runs), set(runs.task)) == (8, {"digit_sums"})
-    assert (runs[list(shown)] == pd.Series(shown)).all(axis=None)
+    assert set(runs.task) == {"digit_sums"}
+    assert runs.model.value_counts().to_dict() == {"transformer": 8, "mlp": 6}
+    as_shown = runs[list(shown)] == pd.Series(shown)
+    assert as_shown[runs.model == "transformer"].all(axis=None)
+    assert as_shown.drop(columns=["layers", "width"]).all(axis=None)
+    assert "Consistency &" in (tmp_path / "smoke" / "tables" / "own_method.tex").read_text()
     assert (pd.read_csv(tmp_path / "smoke" / "tables" / "own_curvature.csv").stderr > 0).all()
 
 
@@ -56,6 +60,14 @@ def test_what_the_notebook_says_of_its_example():
         f"{trace['Noise only']:.0f} under noise alone",
         f"only {last.test_acc:.0%} of the held-out pairs",
     )
+    ours = published("own_method").set_index("arm").loc["Consistency"]
+    says("10", f"saves {ours.saving:.0%} of its steps", f"from {ours.low:.0%} to {ours.high:.0%}")
+    race = published("runs_10").query("model == 'mlp'")
+    race = race.assign(passes=race.passes_to_99 / race.steps_to_99).pivot(
+        columns="arm", index="seed"
+    )
+    assert (race.steps_to_99["Consistency"] < race.steps_to_99["LIHR-RAND"]).sum() == 3
+    assert list(race.passes[["Consistency", "LIHR-RAND"]].mean()) == [2, 1]
     assert orbit.held_out_reached == last.train_acc == 1
     assert all(steps.low[arm] < 0 < steps.high[arm] for arm in ("Weight decay", "Noise only"))
     assert steps.text["Random partners"].count(">") == 2
