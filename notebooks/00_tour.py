@@ -50,7 +50,6 @@ import numpy as np
 import pandas as pd
 import seaborn as sns
 import torch
-from IPython.display import clear_output
 from matplotlib.axes import Axes
 from torch.nn import functional as F
 
@@ -119,19 +118,25 @@ def draw_accuracy(histories: list[pd.DataFrame]) -> plt.Figure:
 seen = []
 
 
+def clear(wait: bool) -> None:
+    from IPython.display import clear_output  # only now: `lihr train` needs no Jupyter
+
+    clear_output(wait)
+
+
 def watch(config: lihr.RunConfig, row: dict[str, float]) -> None:
     seen.append(row | {"method": config.method})
     if len(seen) % 4 == 1:  # drawing takes time from training
         so_far = pd.DataFrame(seen)
         draw_accuracy([so_far[so_far.method == arm.method] for arm in arms])
-        clear_output(wait=True)
+        clear(wait=True)
         plt.show()
 
 
 # %% tags=["plan"]
 runs = tour.runs("add", arms, [seed], on_eval=watch)
 if seen:
-    clear_output()
+    clear(wait=False)
 
 # %%
 alt = "Accuracy by step. Weight decay fits its training sums long before the held-out ones; LIHR-RAND does not wait."

@@ -28,7 +28,6 @@ from lihr_utils.cli.sources import NotebookError, notebook_sources
 from lihr_utils.profiles import load_profile
 
 SOURCES = notebook_sources()
-NOT_AT_SMOKE = set()
 WITHOUT_JUPYTER = """
 import sys
 sys.modules |= dict.fromkeys("papermill jupytext nbformat nbclient ipykernel IPython".split())
@@ -90,7 +89,7 @@ def test_every_notebook_runs_from_a_wheel_in_an_awkward_place(tmp_path, real_dev
     # Whatever the committed notebooks show is saved under this profile too.
     for kind, name in {each for source in SOURCES for each in shown_by(source)}:
         for suffix in {"figure": ("png", "pdf"), "table": ("csv", "md", "tex")}[kind]:
-            assert (results / f"{kind}s" / f"{name}.{suffix}").exists() or name in NOT_AT_SMOKE
+            assert (results / f"{kind}s" / f"{name}.{suffix}").exists()
     for path in results.glob("tables/*.md"):
         assert "Profile " in path.read_text(encoding="utf-8")
     assert {run.record["machine"]["device"] for run in lihr.load_runs(results / "runs")} == {
@@ -98,7 +97,7 @@ def test_every_notebook_runs_from_a_wheel_in_an_awkward_place(tmp_path, real_dev
     }
     # The ledger finds what the other notebooks stored; `smoke` lacks further tasks and methods.
     ledger = pd.concat(map(pd.read_csv, (results / "tables").glob("claims_*.csv")))
-    found = ledger.loc[ledger["Ours at smoke"] != "not run", "Claim"].str.split(".").str[0]
+    found = ledger.loc[(ledger.profile == "smoke") & (ledger.verdict != "not run"), "claim"]
     counts = {"T": 8, "C": 13, "S": 7}
     assert set(found) == {"T19", "T20", "T21", "T22", "T23"} | {
         f"{k}{i + 1}" for k, n in counts.items() for i in range(n)
@@ -125,8 +124,6 @@ def test_exploring_leaves_git_clean_and_publish_promotes_only_the_profiles_runs(
     (project / "README.md").write_text("![a figure](figures/grokking.png)")
     small = project / "lihr_utils" / "profiles" / "small.yaml"
     small.write_text("base: smoke\nmethods: [weight_decay]\nseeds: [0]\n")
-    first = project / "notebooks" / SOURCES[0].name
-    first.write_text(first.read_text("utf-8").replace('= "quick"', '= "small"'), "utf-8")
     call("git", "init", "-q", cwd=project)
     call("git", "add", ".", cwd=project)
 
@@ -154,7 +151,7 @@ def test_a_source_also_runs_as_a_plain_script_with_nothing_trained(source, tmp_p
     text = source.read_text(encoding="utf-8").replace('train = "auto"', "train = False")
     text = text.replace("results = None", f"results = {str(tmp_path)!r}")
     (script := tmp_path / "script.py").write_text(
-        re.sub('"quick"|"small"', '"smoke"', text), "utf-8"
+        re.sub(r'(?m)^profile = "\w+"', 'profile = "smoke"', text), "utf-8"
     )
     runpy.run_path(str(script))
     assert "not run" in capsys.readouterr().out
@@ -171,7 +168,7 @@ def test_a_warning_in_a_notebook_reaches_the_terminal(tmp_path, capsys):
 
 def test_ctrl_c_ends_the_kernel_and_its_workers(tmp_path):
     arguments = ["run", "--profile", "smoke", "--device", "cpu", "--results", tmp_path]
-    arguments += ["-p", "max_steps", "1e6", "-p", "fixed_budget", "true"]
+    arguments += ["--only", "01", "-p", "max_steps", "1e6", "-p", "fixed_budget", "true"]
     with started("-m", "lihr_utils.cli", *arguments) as process:
         wait_for(lambda: list(tmp_path.rglob(".lock")))
         children = psutil.Process(process.pid).children(recursive=True)
