@@ -24,7 +24,7 @@
 #
 # **The answer.** On the paper's test matrix, 100 products give the trace to about 0.6%, and the
 # error bars are then honest. Lanczos draws the whole spectrum well, but is a wasteful way to get
-# the trace. On our models, about a tenth of the batches gives the trace to within 4%, about 8 times
+# the trace. On our models, about a tenth of the batches gives the trace to within 9%, about 7 times
 # faster.
 #
 # **What the paper says** (Zhang, Zhang, Liu and Ré, 2025, Appendix A.4 and Figure 6). Stochastic
@@ -44,6 +44,7 @@ fresh_since = 0.0  # runs finished before this POSIX time are trained again
 backend = "local"  # or stack, gpus, slurm: see docs/scaling.md
 
 # %% tags=["plan"]
+import json
 from itertools import product
 
 import matplotlib.pyplot as plt
@@ -182,8 +183,8 @@ shown = coresets[list(titles)].rename(columns=titles)
 study.table("coreset", coresets, caption, models, shown, formats)
 
 # %% [markdown]
-# The errors are of the paper's size, at most 3.4%. The coreset keeps 4 of 35 batches, so the
-# speed-up cannot be much over 35 / 4.
+# The errors are at most 8.3%. They are of the paper's size for the transformer, with 4 of 35 batches,
+# and larger for the Llama, with only 2 of 15 batches. Those shares also limit the speed-up.
 #
 # ## Error against cost
 #
@@ -283,6 +284,91 @@ study.table("estimators_100", beside, caption, origin, formats=formats)
 # relative error on such a matrix is about $\sqrt{2 / (mp)}$, which for our $p = 500$ is 0.6% with
 # 100 probes and 6% with one. The paper does not give its $p$, or say that it averages over trials.
 # A larger matrix, or a lucky draw, gives its figures.
+#
+# ## A real model: DistilBERT
+#
+# The same calls work on a pretrained model. This one has 67 million weights, and was fine-tuned to
+# tell good film reviews from bad ones. Its Hessian would fill 18 petabytes. We take the loss on
+# eight short reviews, written for this notebook to be hard, and ask for the spectrum and for each
+# layer's share of the trace.
+
+# %%
+REVIEWS = {
+    "Slow, but it stays with you.": 1,
+    "Not as bad as I had feared.": 1,
+    "I never once looked at my watch.": 1,
+    "Silly, and I would go again.": 1,
+    "The popcorn was the best part.": 0,
+    "A fine cast with nothing to do.": 0,
+    "Pretty pictures, and little else.": 0,
+    "The trailer was funnier.": 0,
+}
+MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+
+
+def measure_distilbert(steps: int = 48, probes: int = 2, trace_probes: int = 64) -> dict:
+    from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+    model = AutoModelForSequenceClassification.from_pretrained(MODEL)
+    batch = AutoTokenizer.from_pretrained(MODEL)([*REVIEWS], padding=True, return_tensors="pt")
+    batch["labels"] = torch.tensor([*REVIEWS.values()])
+    H = lihr.Hessian(model, lambda model, batch: model(**batch).loss, [batch])
+
+    spectrum, layers = lihr.slq(H, steps, probes), lihr.layer_traces(H, trace_probes)
+
+    origin = f"{MODEL}, {len(REVIEWS)} reviews; {probes} probes of {steps} steps, and "
+    return {
+        "origin": f"{origin}{trace_probes} probes for the traces; seed 0",
+        "size": H.shape[0],
+        "spectrum": [x.tolist() for x in (spectrum.nodes, spectrum.weights, spectrum.residuals)],
+        "layers": layers.to_dict("list"),
+    }
+
+
+# %% [markdown]
+# Measuring downloads 270 MB and takes a few minutes, so the `small` profile comes with the result.
+
+# %%
+measure_again = False
+
+own = study.folders.tables / "distilbert.json"
+if measure_again:
+    own.parent.mkdir(parents=True, exist_ok=True)
+    own.write_text(json.dumps(measure_distilbert()) + "\n")
+places = [own, *([study.folders.tracked / "tables" / own.name] if study.folders.tracked else [])]
+stored = next((json.loads(path.read_text()) for path in places if path.exists()), None)
+if stored is None:
+    print("DistilBERT was not measured under this profile. Set measure_again = True.")
+
+# %%
+if stored:
+    figure, (left, right) = plt.subplots(1, 2, figsize=(10, 4), layout="constrained")
+    lihr.Spectrum(*map(torch.tensor, stored["spectrum"]), trace=None).plot(left)
+    left.set(title="DistilBERT's spectrum")
+
+    layers = pd.DataFrame(stored["layers"])
+    right.errorbar(layers.index, layers["value"], 2 * layers["stderr"], fmt="o", ms=3, lw=1)
+    right.axhline(0, color="grey", lw=0.8)
+    starts = layers.index[layers["name"].str.endswith("q_lin")]
+    right.set_xticks([0, *starts], ["", *range(len(starts))])
+    right.set(title="Its trace by layer", xlabel="layers in order, by block", ylabel="trace")
+    alt = "DistilBERT's spectral density on a log axis, and its layers' traces with error bars."
+    study.figure("distilbert", figure, stored["origin"], alt=alt)
+
+    largest = layers.loc[layers["value"].abs().nlargest(5).index]
+    largest.columns = ["Layer", "Trace", "Standard error"]
+    caption = f"The five of DistilBERT's {len(layers)} layers whose trace is largest in size."
+    study.table("distilbert_layers", layers, caption, stored["origin"], largest)
+
+# %% [markdown]
+# On the left, over 99.99% of the eigenvalues lie within 10 of zero, and a few stand far out, from
+# −1,992 to 976. Each outer bump stands for about one eigenvalue, which only a log axis can show.
+# Its height is rough, since it rests on two probes.
+#
+# On the right, a bar is two standard errors. The layers' traces sum to about −7,700, and the word
+# and position embeddings, the first two points, give the most. At a minimum no eigenvalue is
+# negative. But the model never trained on these reviews, so it is at no minimum of their loss,
+# which here bends down more than up. A trace measures sharpness only on data that the model fits.
 #
 # ## Something to try
 #

@@ -180,7 +180,7 @@ class _Operators(TorchDispatchMode):
             if GPU in places and (is_new or getattr(storage, "place", HOST) == UNSETTLED):
                 storage.place = GPU
             elif is_new and HOST not in places:
-                storage.place = UNSETTLED
+                storage.place = getattr(storage, "place", UNSETTLED)  # deepcopy adopts old ones
         if self.gpu.graph is not None and operator.namespace != "profiler":
             # A real graph could draw, but our draws would no longer be keyed by the step.
             assert torch.Tag.nondeterministic_seeded not in operator.tags, operator

@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 import pytest
-from helpers import published, says
+from helpers import PROJECT, published, says
 
 MEMORISED, EARLY = "Weight decay, just memorised", "Weight decay, when LIHR stops"
 POSTERS = "worst case L∞, normalised"
@@ -185,3 +185,21 @@ def test_08_on_diagonal_networks():
     first, *others = published("diagonal_networks").itertuples()
     assert first.tau > 0.9
     assert [each.high < 0 for each in others] == [True] * 3
+
+
+def test_07_on_distilbert():
+    stored = json.loads((PROJECT / "results/small/tables/distilbert.json").read_bytes())
+    nodes, weights, _ = np.array(stored["spectrum"])
+    layers = published("distilbert_layers")
+    says(
+        "07",
+        f"{stored['size'] / 1e6:.0f} million weights",
+        f"{4 * stored['size'] ** 2 / 1e15:.0f} petabytes",
+        f"from {nodes[0]:,.0f} to {nodes[-1]:,.0f}",
+        f"sum to about {round(layers['value'].sum(), -2):,.0f}",
+    )
+    assert weights[abs(nodes) < 10].sum() > 0.9999
+    assert list(layers["value"].abs().nlargest(2).index) == [0, 1]
+    # SLQ gives the trace another way. One probe's deviation is at most √2·‖H‖, and it has two.
+    noise = np.sqrt(stored["size"] * weights @ nodes**2)
+    assert abs(stored["size"] * weights @ nodes - layers["value"].sum()) < 3 * noise
