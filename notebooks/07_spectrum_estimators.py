@@ -148,7 +148,7 @@ study.figure("figure_6", figure, models, alt=alt)
 #
 # The lower row pools the seeds, and has no truth to compare with: the bars are SLQ on all training
 # inputs. A trained model's spectrum is quite unlike the test matrices'. Mind the logarithmic axis:
-# over 99.9% of the eigenvalues fall in the one bar at zero, and a few are far larger. The coreset
+# over 99.8% of the eigenvalues fall in the one bar at zero, and a few are far larger. The coreset
 # finds the same shape. Where a bar is missing, Lanczos has put no node, though there may be
 # eigenvalues.
 #

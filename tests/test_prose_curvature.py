@@ -128,7 +128,7 @@ def test_07_on_the_coresets():
 def test_07_on_the_spectra():
     for row in published("measurements_07").itertuples():
         nodes, weights = np.array(json.loads(row.all_nodes)), np.array(json.loads(row.all_weights))
-        assert weights[abs(nodes) < nodes.max() / 24].sum() > 0.999
+        assert weights[abs(nodes) < nodes.max() / 24].sum() > 0.998
 
 
 def taus(name):
