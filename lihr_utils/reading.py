@@ -13,11 +13,12 @@ class _Loader(yaml.SafeLoader):
     def __init__(self, content: str | bytes) -> None:
         super().__init__(content)
         self.values: float = 0
-        self.values_under: dict[str, float] = {}
+        self.values_under: dict[str | None, float] = {}
 
-    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node | None:
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> Any:
         """Count an alias as all that it stands for: nine nested ones can make a billion values."""
-        event, before = self.peek_event(), self.values  # type: ignore[no-untyped-call]
+        peek: Any = self.peek_event
+        event, before = peek(), self.values
         node = super().compose_node(parent, index)
         if isinstance(event, yaml.AliasEvent):
             self.values += self.values_under.get(event.anchor, math.inf)  # or it holds itself
