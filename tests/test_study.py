@@ -80,7 +80,7 @@ def test_an_interruption_takes_one_line_and_training_then_resumes(study, monkeyp
     run = study.runs("add", "weight_decay", 0, on_eval=interrupt_once)["run"].item()
     assert "Resuming 1 of them" in capsys.readouterr().err
     steps = run.history["step"].tolist()
-    assert seen == steps[:2] + steps[1:]
+    assert seen == steps[:2] + steps  # a resumed run starts with its earlier rows
 
 
 def test_a_saved_table_holds_numbers_and_says_where_it_is_from(study, capsys):
