@@ -21,8 +21,8 @@
 # **The question:** does LIHR carry it there, and if so, by what means?
 #
 # **The answer:** not with the partners that the paper prints, which never hold a large number. On $a + b$ every such
-# model guesses, and gets 3% right. If partners may also add $p$ to an operand, LIHR-RAND gets 95%, where the paper has 86%.
-# But it has then seen large numbers in training. So we cannot test the paper's Table 6, and give no verdict on it.
+# model only guesses, and gets 3% right. If a partner may also add $p$ to an operand, LIHR-RAND reaches 95%, where the paper has 86%.
+# But it has then met large numbers in training, and held-out pairs too. Our set-up forces the outcome either way, so we give no verdict on the paper's Table 6.
 #
 # **What the paper says** (Zhang, Zhang, Liu and Ré, 2025, §3.2 and Table 6). With at least one operand
 # from $p$ to $2p - 1$, every baseline falls to 1% or less on Llama-3.2-1B. LIHR keeps 86% on addition, 91% on
@@ -113,8 +113,12 @@ caption = "Table 6. Accuracy out of domain, in percent: ours (the paper's)."
 study.table("table_6", table.drop(columns=["text", "paper_text"]), caption, runs, shown)
 
 # %% [markdown]
-# A guess is right once in $p = 31$ times, or 3%, and no row without the lifted group does better. With it, a model is about as good
-# on large numbers as on small ones. The paper does not say which of our rows it ran, so its value stands beside each.
+# Without the lifted group, no method does better than always giving the commonest answer. That scores 3% on addition, and 6% on
+# the other two tasks. With the lifted group, a model is about as good on large numbers as on small ones (but for the last row's
+# quadratic), and augmentation gets there without any noise or mixing.
+#
+# The paper's value stands beside each LIHR row, because we do not know which of them it ran. Of those rows, the last comes closest on
+# addition and multiplication. Perhaps the authors' partners were not fully reduced modulo $p$, but that is only our guess.
 #
 # ## Where the answers are right
 #
@@ -145,8 +149,11 @@ alt = "Maps of the pairs that each model answers rightly. Only the lifted group 
 study.figure("ood_maps", figure, first, alt=alt)
 
 # %% [markdown]
-# Without the lifted group, even a model that knows the whole lower left quarter knows nothing outside it. With the lifted group,
-# the four quarters are near copies of one another, errors included: the model has learnt that $a + p$ is another name for $a$.
+# Without the lifted group, even a model that knows the whole lower left quarter knows nothing outside it. The thin lines there are
+# luck. On the two rising diagonals, the model mostly answers as if the number that it knows stood in both places.
+#
+# With the lifted group, the outer quarters fill in. In the third column all four are near copies, errors included:
+# the model has learnt that $a + p$ is another name for $a$, but it has not learnt the arithmetic.
 #
 # ## Something to try
 #

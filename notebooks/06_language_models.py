@@ -18,9 +18,11 @@
 #
 # **The question:** does LIHR raise the accuracy of a language model, and where does the gain come from?
 #
-# **The answer:** on $a + b$ it does, as in the paper: from 73% of all pairs to over 99%. But the gain comes from a leak.
-# LIHR as printed trains on held-out pairs, and plain data augmentation gains as much from them. Without the leak,
-# LIHR-RAND gets 26% of the held-out pairs right, and weight decay 46%.
+# **The answer:** on arithmetic it does, as in the paper: on $a + b$, from 73% of all pairs to 99.7%. But that gain comes
+# from a leak. LIHR as printed trains on held-out pairs, and plain data augmentation gains at least as much from them.
+#
+# Without the leak there is no gain in the same 800 steps: LIHR-RAND gets 26% of the held-out pairs right, and weight decay 46%.
+# With eight times the steps, LIHR-RAND does pass 80% in all three seeds, and weight decay in one. Our graph models are too weak to test the paper.
 #
 # **What the paper says** (Zhang, Zhang, Liu and Ré, 2025, Figures 1b, 2c and 2d, Tables 2 and 5). On
 # arithmetic, the baselines stop near 74% where the order of $a$ and $b$ does not matter, and near 50% where it
@@ -193,12 +195,15 @@ if arithmetic:
     study.figure("figure_1b", figure, runs[runs.id.isin(own.id)], alt=alt)
 
 # %% [markdown]
-# A bar is the mean of three seeds, and a diamond is the paper's value. The top bar is the memoriser.
+# A bar is the mean of the seeds, and a diamond is the paper's value. The top bar is the memoriser. Weight decay, SAM and NSO
+# end beside it, within 2 points of the paper on all six tasks, and every run gets at least 98% of its training pairs right.
+# So this small model has the same gap to close as the paper's large one. Augmentation closes nearly all of it. So does LIHR, except
+# on the two quadratics, to which we return below.
 #
 # ## Tables 2 and 5
 #
-# The same numbers, with the graph tasks. The files behind these tables also hold the standard deviations over the
-# seeds, the leak-free runs, and each way of scoring.
+# The same numbers, with the graph tasks. The rows marked *no leak* are ours: they score the same pairs, but draw partners from the
+# training set alone. The files behind the tables also hold the standard deviations, and each way of scoring.
 
 
 # %% tags=["hide-input"]
@@ -222,21 +227,17 @@ def numbers(frame: pd.DataFrame) -> pd.DataFrame:
     return table
 
 
+in_order = named.sort_values("papers_protocol", ascending=False, kind="stable")
+in_order["paper"] = in_order.paper.where(in_order.papers_protocol)
 for number in (2, 5):
-    in_table = lihr.paper_table(number).task
-    own = named[named.task.isin(in_table)].sort_values(
-        "papers_protocol", ascending=False, kind="stable"
-    )
-    if len(own):
-        own["paper"] = own.paper.where(own.papers_protocol)
-        shown, full = wide(own, "accuracy", with_paper=True), scores[scores.task.isin(in_table)]
+    listed = lihr.paper_table(number).task
+    if len(own := in_order[in_order.task.isin(listed)]):
+        shown, full = wide(own, "accuracy", True), numbers(scores[scores.task.isin(listed)])
         caption = f"Table {number}. Accuracy in percent: ours (the paper's)."
-        study.table(
-            f"table_{number}", numbers(full), caption, runs[runs.task.isin(in_table)], shown
-        )
+        study.table(f"table_{number}", full, caption, runs[runs.task.isin(listed)], shown)
 
 # %% [markdown]
-# A dash marks a method that the paper does not run on that task.
+# On graphs there is no leak to remove, and GrokTransfer has no numbers to embed, so those cells hold a dash.
 #
 # ## Without the leak
 #
@@ -246,12 +247,14 @@ for number in (2, 5):
 if arithmetic:
     own = named[named.task.isin(arithmetic) & (named.partners != "orbit")]
     caption = "Held-out accuracy in percent, when no held-out pair is seen in training."
-    study.table(
-        "leak_free", numbers(own), caption, runs[runs.id.isin(own.id)], wide(own, "test_acc")
-    )
+    shown = wide(own, "test_acc")
+    study.table("leak_free", numbers(own), caption, runs[runs.id.isin(own.id)], shown)
 
 # %% [markdown]
-# On $a + b$ no method beats the memoriser.
+# At this step, no method beats the memoriser by more than 3 points. In the first three columns nearly every right answer is the mirror image of a
+# training pair: of the other held-out pairs, no method gets more than 6% right, which is what a constant answer can score. So LIHR and
+# GrokTransfer trail only because they get fewer of the mirror images. In LIHR the cause is the mixing, since noise alone (NSO) and
+# partners alone (augmentation) lose next to nothing.
 #
 # A table reads one step of training. The curves show whether another step would tell another story.
 
@@ -281,17 +284,42 @@ if len(curves):
     study.figure("arithmetic_curves", grid, own, alt=alt)
 
 # %% [markdown]
-# Each line is one seed. The dashed ones train on the very pairs that they are tested on.
+# Each line is one seed, and the dashed ones train on the very pairs that they are tested on. Augmentation learns those within
+# 250 steps. LIHR is slower, and on $a - b$, $a / b$ and $a^2 + ab + b^2$ it is still rising at the end, so our short budget understates it.
 #
-# ## The quadratics, with a larger α
+# ## Without the leak, and with more time
 #
-# At $\alpha = 0.5$ a held-out pair is never more than half of an input. Here it gets a larger share.
+# Would LIHR learn the rule by itself? We train it and weight decay on $a + b$ for eight times as long, with no leak.
+# This experiment and the next always show the profile `small`.
+
+# %% tags=["plan"]
+small = study.published("small")
+patient = [lihr.Arm(method, max_steps=6400) for method in ("weight_decay", "lihr_rand")]
+longer = small.runs("text_add", patient)
+
+# %%
+ax = lihr.plot_curves(longer, splits=("train", "test"))
+ax.axvline(small.profile.config("text_add", "lihr_rand", 0).max_steps, color="0.6", linestyle=":")
+alt = "Accuracy on a + b over a long training, for weight decay and for LIHR without the leak."
+study.figure("longer_training", ax, longer, alt=alt)
+
+# %% [markdown]
+# The dotted line marks the step at which the tables are read. LIHR-RAND climbs steadily, leaves the memoriser behind by step 3,200 in every
+# seed, and ends between 81% and 87%. Weight decay stays at 48% in two seeds. In the third it *groks*: after thousands of steps without progress, it
+# jumps to 100%. So LIHR does learn without the leak, only far more slowly. Three seeds on one task are too few to say that it beats weight decay.
+#
+# ## Why LIHR falls short on the quadratics
+#
+# At $\alpha = 0.5$ the model never sees a held-out pair by itself, but only as half of a mix with a training pair from its orbit.
+# A large orbit gives many such mixes, and the model learns the pair that they share. The quadratics' orbits are small, and a few
+# mixes may simply be memorised. If that is the cause, then $a \times b$ should suffer when we shrink its group, and a larger $\alpha$
+# should help, because it brings the mix closer to the held-out pair.
 
 
 # %% tags=["plan"]
 def with_a_small_group(seed: int) -> lihr.Task:
     """a × b, with the partners (ka, b / k) for just those k whose sixth power is 1."""
-    task = study.profile.config("text_mul", "lihr_rand", seed).build_task()
+    task = small.profile.config("text_mul", "lihr_rand", seed).build_task()
     p = task.num_classes
     factors = torch.tensor([[k, pow(k, -1, p)] for k in range(1, p) if pow(k, 6, p) == 1])
 
@@ -305,10 +333,9 @@ def with_a_small_group(seed: int) -> lihr.Task:
 
 
 two_alphas = [lihr.Arm("lihr_rand", f"α = {a}", partners="orbit", alpha=a) for a in (0.5, 0.8)]
-probed = [name for name in arithmetic if name in ("text_mul", "text_quad", "text_quad_asym")]
-by_group = [study.runs(probed, two_alphas)]
-for seed in study.profile.seeds if "text_mul" in probed else []:
-    cut = study.runs(with_a_small_group(seed), two_alphas, [seed])
+by_group = [small.runs(["text_mul", "text_quad", "text_quad_asym"], two_alphas)]
+for seed in small.profile.seeds:
+    cut = small.runs(with_a_small_group(seed), two_alphas, [seed])
     by_group.append(cut.assign(task_title="a × b, small group"))
 
 
@@ -320,24 +347,19 @@ def orbit_size(run: lihr.Run) -> int:
     return int(torch.tensor([len(each.unique(dim=0)) for each in drawn]).median())
 
 
-if probed:
-    own = pd.concat(by_group, ignore_index=True).eval("percent = 100 * test_acc")
-    own["orbit"] = own.task_title.map(own.groupby("task_title").run.first().map(orbit_size))
-    table = lihr.summarize(own, "percent", ["task_title", "orbit", "arm"], format="{:.1f}")
-    shown = table.pivot(index=["orbit", "task_title"], columns="arm", values="text")
-    shown = shown[::-1].swaplevel().rename_axis(["Task", "Pairs in an orbit"])
-    caption = "Held-out accuracy of LIHR-RAND in percent, with partners from the whole orbit."
-    study.table(
-        "orbit_sizes",
-        table.drop(columns="text"),
-        caption,
-        own,
-        shown,
-        {"Pairs in an orbit": "{:.0f}"},
-    )
+own = pd.concat(by_group, ignore_index=True).eval("percent = 100 * test_acc")
+own["orbit"] = own.task_title.map(own.groupby("task_title").run.first().map(orbit_size))
+table = lihr.summarize(own, "percent", ["task_title", "orbit", "arm"], format="{:.1f}")
+shown = table.pivot(index=["orbit", "task_title"], columns="arm", values="text")
+shown = shown[::-1].swaplevel().rename_axis(["Task", "Pairs in an orbit"])
+caption = "Held-out accuracy of LIHR-RAND in percent, with partners from the whole orbit."
+formats = {"Pairs in an orbit": "{:.0f}"}
+study.table("orbit_sizes", table.drop(columns="text"), caption, own, shown, formats)
 
 # %% [markdown]
-# At $\alpha = 1$ the model trains on the partner alone.
+# Both happen. With 6 pairs in an orbit in place of 30, $a \times b$ falls from 99% to 78%. And $\alpha = 0.8$ lifts all four rows above 90%.
+# The size of the orbit is not the whole story, since the quadratics score less than $a \times b$ does with its small group.
+# Tables 2 and 5 keep the paper's $\alpha = 0.5$.
 #
 # ## Graphs (Figures 2c and 2d)
 
@@ -366,9 +388,10 @@ if graphs:
     study.figure("graph_accuracy", figure, runs[runs.task.isin(graphs)], alt=alt)
 
 # %% [markdown]
-# Renaming the nodes helps on all five tasks, and here nothing leaks: node degree rises from 54% to 82%. LIHR adds nothing to
-# plain augmentation. But these small models are far from the paper's. Only on distance and degree do they clearly beat a trivial predictor,
-# and except on cycles the methods with partners stop short of 95% on their own training graphs. So the graph tasks give no verdict on the paper.
+# Renaming the nodes helps on all five tasks, with no leak: augmentation lifts node degree from 54% to 82%. LIHR adds less than a point
+# to that on any task. But these small models are far from the paper's. Only on distance and degree do they clearly beat a trivial
+# predictor. Except on cycles, the methods with partners end below 95% even on their training graphs, and LIHR-MAX on distance at 67%.
+# So the graph tasks give no verdict on the paper.
 #
 # ## Something to try
 #
@@ -376,7 +399,7 @@ if graphs:
 # the notebook again.
 #
 # - `{"init_std": 0.02}`: the usual start for a large model is a very small one for this model. Does weight decay still only memorise?
-# - `{"max_steps": 4000}`: does LIHR without the leak catch up with weight decay?
+# - `{"alpha": 0.2}`: with less of the partner in each mix, how much of the leak gets through?
 # - `{"text_tasks": ["max_flow"]}`: can any method beat the smaller of the two nodes' degrees?
 # - `{"model": "qwen3"}`, or the name of any causal language model on the Hugging Face Hub, with
 #   `"lora_rank": 8`. A pretrained model is far slower; the notebook prints an estimate first.
