@@ -6,6 +6,7 @@ from helpers import PROJECT, assert_identical, sweep, tiny, train
 
 import lihr_utils as lihr
 from lihr_utils import cli
+from lihr_utils.methods.optimizers import OPTIMIZERS, adamw
 from lihr_utils.runs import machine, merging
 from lihr_utils.runs.formats import write_measurement
 from lihr_utils.runs.recording import StoredTraining
@@ -16,6 +17,10 @@ from lihr_utils.runs.trainer import Trainer
 def contents(folder):
     files = (path for path in folder.rglob("*") if path.is_file() and path.name != ".lock")
     return {path.relative_to(folder): path.read_bytes() for path in files}
+
+
+def adamw_of_another_machine(weights, lr, decay, betas):
+    return adamw(weights, lr, decay, (0.9, 0.97))
 
 
 @pytest.fixture
@@ -34,7 +39,7 @@ def test_one_id_from_two_machines_is_a_replicate_and_nothing_is_overwritten(
     ours, _ = sweep([tiny(), tiny(seed=1)], here)
     shutil.copytree(here / tiny(seed=1).trajectory_id, there / tiny(seed=1).trajectory_id)
     monkeypatch.setattr(machine, "_cpu_name", lambda: "Another CPU")
-    monkeypatch.setattr("lihr_utils.methods.optimizers.ADAM_BETAS", (0.9, 0.97))
+    monkeypatch.setitem(OPTIMIZERS, "adamw", adamw_of_another_machine)
     theirs, new = sweep([tiny(), tiny(seed=2)], there)
     before, source = contents(here), contents(there)
 
@@ -108,7 +113,7 @@ def test_a_committed_runs_checkpoints_stay_out_of_a_local_runs_folder(tmp_path, 
     there = open_store(tmp_path / "there")
     train(tiny(), there)
     shutil.copytree(there.root, tmp_path / "committed")
-    monkeypatch.setattr("lihr_utils.methods.optimizers.ADAM_BETAS", (0.9, 0.97))
+    monkeypatch.setitem(OPTIMIZERS, "adamw", adamw_of_another_machine)
     local = train(tiny(), tmp_path / "local")._folder
     for checkpoint in local.glob("*.safetensors"):
         checkpoint.unlink()
