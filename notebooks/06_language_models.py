@@ -294,8 +294,8 @@ if len(curves):
 
 # %% tags=["plan"]
 small = study.published("small")
-patient = [lihr.Arm(method, max_steps=6400) for method in ("weight_decay", "lihr_rand")]
-longer = small.runs("text_add", patient)
+labels = {"weight_decay": "Weight decay", "lihr_rand": "LIHR-RAND, no leak"}
+longer = small.runs("text_add", [lihr.Arm(m, label, max_steps=6400) for m, label in labels.items()])
 
 # %%
 ax = lihr.plot_curves(longer, splits=("train", "test"))
