@@ -25,10 +25,12 @@
 # −9%, with an interval from −78% to 34%. The paper's own table has 36% there. Our reduced quadratic cannot stand in for
 # the third task, as it trains at 50 times the paper's learning rate.
 #
-# **"16.5% more accuracy" for language models: not tested as a whole, but it appears on a + b as text.** The claim is a mean
-# over six tasks, and our tiny models do not fit the three on graphs. On $a + b$ as text, under the paper's protocol, LIHR-RAND
-# gains 26.6 points over SAM, and the paper has 25.0. But that protocol lets held-out inputs into training as partners. Without
-# them, the gain is −10.0 points. This rests on three seeds of a Llama with about a ten-thousandth of the paper's weights.
+# **"16.5% more accuracy" for language models: not tested as a whole, but it appears on the arithmetic.** The claim is a mean
+# over six tasks, and our tiny models do not fit the three on graphs. On the other three, under the paper's protocol, LIHR-RAND
+# gains 19.8 points over SAM, and the paper has 25.5. It falls short only on the quadratic, where it is
+# [still learning when our runs end](06_language_models.ipynb). Plain augmentation gains 25.7. But that protocol lets held-out
+# inputs into training as partners, and without them LIHR-RAND is 8.9 points behind SAM after the same 800 steps. This rests on
+# three seeds of a Llama with about a ten-thousandth of the paper's weights.
 #
 # **"69% more accuracy" on numbers larger than any in training: not tested.** The transformations that the paper prints never make
 # a large number, so under them every method must guess. With a *lifted* group of our own, which may add $p$ to an operand, LIHR-RAND
@@ -158,12 +160,13 @@ def in_words(rows: pd.DataFrame) -> pd.Series:
     return rows["verdict"] + (" (" + detail + ")").fillna("")
 
 
-def show(name: str, rows: pd.DataFrame, caption: str) -> None:
+def show(name: str, rows: pd.DataFrame, caption: str, **beside: pd.Series) -> None:
     shown = {
         "Claim": rows["claim"] + ". " + rows["quantity"],
         "Verdict": in_words(rows) + ", at " + rows["profile"],
         "Ours": rows["text"],
         "Paper": rows["paper_text"],
+        **beside,
         "Its text": rows["says"],
         "Why": rows["reason"],
     }
@@ -220,10 +223,15 @@ show("claims_training", of_the_paper.query("topic == 'training'"), "Steps to gro
 #
 # These are points of accuracy, from notebooks [5](05_ood_tests.ipynb) and [6](06_language_models.ipynb). On graphs our
 # models fail the gate, so we judge most claims on the
-# arithmetic tasks, against the paper's own figure for just those tasks.
+# arithmetic tasks, against the paper's own figure for just those tasks. All runs on arithmetic end at step 800, when leak-free
+# LIHR is still learning, so its column says that it is slower there, and not where it would end.
 
 # %%
-show("claims_language", of_the_paper.query("topic == 'language'"), "Language models.")
+language = of_the_paper.query("topic == 'language'").reset_index(drop=True)
+leak_free = everything.query("reading == 'leak-free' and task == 'all'")
+leak_free = language[["claim", "profile"]].merge(leak_free, how="left")
+language["leak_free"] = leak_free["ours"]
+show("claims_language", language, "Language models.", **{"Ours, leak-free": leak_free["text"]})
 
 # %% [markdown]
 # ## Curvature, the bound and the estimators

@@ -4,9 +4,9 @@ from functools import cache
 
 from helpers import published, says
 
-from lihr_utils.study.intervals import signed
+import lihr_utils as lihr
 
-PERCENT, POINTS = signed("{:.0%}"), signed("{:.1f}")
+ARITHMETIC = ["text_add", "text_mul", "text_quad"]
 
 
 @cache
@@ -19,6 +19,15 @@ def row(claim, task="all", reading="as claimed"):
     return ledger().query("claim == @claim and task == @task and reading == @reading").iloc[0]
 
 
+def test_the_abstracts_three_claims_are_not_tested_and_why():
+    for claim, condition in [("T9", "rate"), ("L1", "fit"), ("L10", "forced")]:
+        assert row(claim).verdict == "not tested"
+        assert condition in row(claim).stopped_by
+    for graphs in ("triangle_count", "shortest_distance", "node_degree"):
+        assert "fit" in row("L1", graphs).stopped_by
+    assert set(ledger().query("profile == 'paper' and topic == 'training'").task) == {"all", "add"}
+
+
 def test_the_opening_on_steps():
     decay, sam, nso = row("T1"), row("T10", "add"), row("T9", "add")
     assert {decay.profile, sam.profile, nso.profile} == {"paper"}
@@ -29,19 +38,24 @@ def test_the_opening_on_steps():
         f"saves {decay.ours:.0%} of the steps of plain weight decay",
         f"where the paper has {decay.paper:.0%}",
         f"saves {sam.ours:.0%} of the steps of SAM",
-        f"saves {PERCENT(nso.ours)}, with an interval from {PERCENT(nso.low)} to {nso.high:.0%}",
+        f"saves {nso.ours:.0%}, with an interval from {nso.low:.0%} to {nso.high:.0%}",
         f"own table has {nso.paper:.0%}",
     )
 
 
 def test_the_opening_on_language_models():
-    leaking, clean = row("L1", "text_add"), row("L1", "text_add", "leak-free")
+    leaking, clean = row("L15"), row("L15", reading="leak-free")
+    short = [task for task in ARITHMETIC if row("L15", task).verdict != "agrees"]
+    assert short == ["text_quad"]
     lifted = row("L10", "text_add", "our lifted group")
+    config = lihr.Study("small", train=False).profile.config("text_add", "sam", 0)
+    assert 0.5e-4 < sum(w.numel() for w in config.build_model().parameters()) / 1.24e9 < 2e-4
     assert (leaking.verdict, leaking["count"]) == ("agrees", 3)
     says(
         "11",
         f"gains {leaking.ours:.1f} points over SAM, and the paper has {leaking.paper:.1f}",
-        f"the gain is {POINTS(clean.ours)} points",
+        f"augmentation gains {row('L2').ours:.1f}",
+        f"is {-clean.ours:.1f} points behind SAM after the same {config.max_steps} steps",
         f"gains {lifted.ours:.1f} points on $a + b$, and the paper has {lifted.paper:.1f}",
     )
 
@@ -51,3 +65,20 @@ def test_no_verdict_comes_from_runs_that_the_gate_stopped():
     assert stopped.equals(ledger().verdict == "not tested")
     assert ledger().reason[stopped].notna().all()
     assert ledger().loc[stopped, ["sign", "size"]].isna().all(axis=None)
+
+
+def test_the_readme():
+    study = lihr.Study("paper", train=False)
+    arms = ["lihr_rand", "weight_decay", "nso", lihr.Arm("lihr_rand", "Random", partners="random")]
+    steps = study.runs("add", arms, stored_only=True).groupby("arm", sort=False).steps_to_99.mean()
+    ours, decay, noise, random = steps
+    says("README.md", f"{ours:,.0f} steps where weight decay takes {decay:,.0f}")
+    says("README.md", f"noise on the weights ({noise:,.0f})", f"random partners ({random:,.0f})")
+    assert row("T4").verdict == row("T8").verdict == "inconclusive"
+
+    theirs = lihr.paper_table(4).query("task == 'add'").set_index("method").paper
+    says("README.md", f"the paper has {theirs.lihr_rand:,.0f} and {theirs.weight_decay:,.0f}")
+
+    leaking = row("L15")
+    says("README.md", f"{leaking.ours:.0f} points of accuracy against its {leaking.paper:.0f}")
+    assert row("L15", reading="leak-free").high < 0
