@@ -34,7 +34,7 @@
 #
 # **"69% more accuracy" on numbers larger than any in training: not tested.** The transformations that the paper prints never make
 # a large number, so under them every method must guess. With a *lifted* group of our own, which may add $p$ to an operand, LIHR-RAND
-# gains 91.6 points on $a + b$, and the paper has 85.2. But such numbers are then no longer unseen.
+# gains 79.0 points on the three tasks, and the paper has 68.8. But it then meets large numbers in training, as partners.
 #
 # Below is a row for each quantitative claim, with a verdict from a fixed rule. A claim that we do not reproduce is not thereby
 # shown to be wrong. We found no code release, so [our choices](../docs/deviations.md) may differ from the authors'.

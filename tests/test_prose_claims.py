@@ -47,7 +47,7 @@ def test_the_opening_on_language_models():
     leaking, clean = row("L15"), row("L15", reading="leak-free")
     short = [task for task in ARITHMETIC if row("L15", task).verdict != "agrees"]
     assert short == ["text_quad"]
-    lifted = row("L10", "text_add", "our lifted group")
+    lifted = row("L10", reading="our lifted group")
     config = lihr.Study("small", train=False).profile.config("text_add", "sam", 0)
     assert 0.5e-4 < sum(w.numel() for w in config.build_model().parameters()) / 1.24e9 < 2e-4
     assert (leaking.verdict, leaking["count"]) == ("agrees", 3)
@@ -56,7 +56,7 @@ def test_the_opening_on_language_models():
         f"gains {leaking.ours:.1f} points over SAM, and the paper has {leaking.paper:.1f}",
         f"augmentation gains {row('L2').ours:.1f}",
         f"is {-clean.ours:.1f} points behind SAM after the same {config.max_steps} steps",
-        f"gains {lifted.ours:.1f} points on $a + b$, and the paper has {lifted.paper:.1f}",
+        f"gains {lifted.ours:.1f} points on the three tasks, and the paper has {lifted.paper:.1f}",
     )
 
 
