@@ -223,7 +223,7 @@ show("claims_training", of_the_paper.query("topic == 'training'"), "Steps to gro
 #
 # These are points of accuracy, from notebooks [5](05_ood_tests.ipynb) and [6](06_language_models.ipynb). On graphs our
 # models fail the gate, so we judge most claims on the
-# arithmetic tasks, against the paper's own figure for just those tasks. All runs on arithmetic end at step 800, when leak-free
+# arithmetic tasks, against the paper's own figure for just those tasks. The runs on arithmetic here end at step 800, when leak-free
 # LIHR is still learning, so its column says that it is slower there, and not where it would end.
 
 # %%
