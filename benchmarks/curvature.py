@@ -3,8 +3,9 @@
     .venv/bin/pip install --no-deps -r benchmarks/requirements.txt
     .venv/bin/python benchmarks/curvature.py [--save benchmarks/curvature.json]
 
-Every library gets the same trained transformer, the same 1,024 examples and one thread. It takes
-about seven minutes, and fails if a target is missed.
+Every library gets the same trained model, the same 1,024 examples and one thread. The models are
+the profile's transformer, an MLP and a small CNN. Times are CPU seconds. It takes about eight
+minutes, and fails if the transformer misses a target.
 """
 
 import argparse
@@ -30,14 +31,36 @@ import lihr_utils as lihr
 from lihr_utils.profiles import load_profile
 from lihr_utils.runs.machine import describe_machine
 
-EXAMPLES, PRODUCTS, LANCZOS_STEPS, CHUNKS = 1024, (48, 99), 48, (128, 64, 32)
+EXAMPLES, PRODUCTS, LANCZOS_STEPS, CHUNKS = 1024, (48, 99), 48, (256, 128, 64)
 PILOT, FEWEST_PROBES = 24, 3
-TRACE_TARGET, SLQ_TARGET = 6.0, 1.0
+TRACE_TARGET, SLQ_TARGET = 16.0, 1.0
 
 
 def timed(work: Callable[..., Any], *arguments: Any, **options: Any) -> tuple[Any, float]:
-    start = time.perf_counter()
-    return work(*arguments, **options), time.perf_counter() - start
+    start = time.process_time()
+    return work(*arguments, **options), time.process_time() - start
+
+
+def fitted(model: nn.Module, x: Tensor, y: Tensor) -> "Libraries":
+    optimizer = torch.optim.AdamW(model.parameters(), 3e-3)
+    for rows in torch.randint(EXAMPLES, (400, 128)):
+        optimizer.zero_grad()
+        F.cross_entropy(model(x[rows]), y[rows]).backward()
+        optimizer.step()
+    return Libraries(model.eval(), x, y)
+
+
+def small_models() -> dict[str, "Libraries"]:
+    """An MLP and a CNN, trained to tell ten noisy 8 × 8 patterns apart."""
+    torch.manual_seed(0)
+    y = torch.randint(10, (EXAMPLES,))
+    x = torch.randn(10, 1, 8, 8)[y] / 3 + torch.randn(EXAMPLES, 1, 8, 8)
+    mlp = nn.Flatten(), nn.Linear(64, 256), nn.GELU(), nn.Linear(256, 256), nn.GELU()
+    cnn = nn.Conv2d(1, 8, 3), nn.GELU(), nn.Conv2d(8, 16, 3), nn.GELU(), nn.Flatten()
+    return {
+        name: fitted(nn.Sequential(*layers, nn.Linear(256, 10)), x, y)
+        for name, layers in {"MLP": mlp, "CNN": cnn}.items()
+    }
 
 
 class Libraries:
@@ -45,6 +68,9 @@ class Libraries:
 
     def __init__(self, model: nn.Module, x: Tensor, y: Tensor) -> None:
         self.model, self.x, self.y = model, x, y
+
+    def trace(self, chunk: int, probes: int, seed: int = 0) -> Any:
+        return lihr.trace(self.ours(chunk), probes, seed, progress=False)
 
     def ours(self, chunk: int) -> lihr.Hessian:
         batches = list(zip(self.x.split(chunk), self.y.split(chunk), strict=True))
@@ -85,12 +111,12 @@ def compare_traces(libraries: Libraries, products: int) -> dict[str, Any]:
     best = min(table.values(), key=lambda row: row["seconds"] * row["stderr"] ** 2)
     for chunk in CHUNKS:
         # The probes follow from another seed's spread, so that no lucky error bar sets them.
-        spread = lihr.trace(libraries.ours(chunk), PILOT, seed=1).stderr * math.sqrt(PILOT)
+        spread = libraries.trace(chunk, PILOT, seed=1).stderr * math.sqrt(PILOT)
         probes = max(FEWEST_PROBES, math.ceil((spread / best["stderr"]) ** 2))
-        while (run := timed(lihr.trace, libraries.ours(chunk), probes))[0].stderr > best["stderr"]:
+        while (run := timed(libraries.trace, chunk, probes))[0].stderr > best["stderr"]:
             probes = math.ceil(1.1 * probes)
         # A run this short can fall wholly into a fast or a slow spell of the machine.
-        again = [timed(lihr.trace, libraries.ours(chunk), probes)[1] for _ in range(2)]
+        again = [timed(libraries.trace, chunk, probes)[1] for _ in range(2)]
         estimate, seconds = run[0], statistics.median([run[1], *again])
         table[f"trace, batches of {chunk}"] = {
             "value": estimate.value,
@@ -118,7 +144,7 @@ def compare_spectra(libraries: Libraries) -> dict[str, float]:
         "curvlinops": lambda: curvlinops.lanczos_approximate_spectrum(
             libraries.curvlinops(), steps, boundaries=(-1e4, 1e4)
         ),
-        "slq": lambda: lihr.slq(libraries.ours(EXAMPLES), steps, probes=1),
+        "slq": lambda: lihr.slq(libraries.ours(EXAMPLES), steps, probes=1, progress=False),
     }
     rounds = [{name: timed(each)[1] for name, each in work.items()} for _ in range(2)]
     return {name: min(each[name] for each in rounds) for name in work}
@@ -128,24 +154,27 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--save", type=Path, help="write the measurements to this JSON file")
     parser.add_argument("--profile", default="small", help="whose weight-decay model to measure")
+    parser.add_argument("--store", type=Path, help="keep that model in this folder for next time")
     options = parser.parse_args()
     warnings.filterwarnings("ignore", "Using backward.. with create_graph")
     torch.set_num_threads(1)
     torch.manual_seed(0)
 
     config = load_profile(options.profile).config("add", "weight_decay", seed=0)
-    task, model = config.build_task(), lihr.train(config, device="cpu", progress=False).model()
+    task = config.build_task()
+    model = lihr.train(config, options.store, device="cpu", progress=False).model()
     libraries = Libraries(model, task.train_inputs[:EXAMPLES], task.train_labels[:EXAMPLES])
     libraries.ours(EXAMPLES) @ libraries.ours(EXAMPLES).weights()  # warm-up, at nobody's cost
-    traces = {products: compare_traces(libraries, products) for products in PRODUCTS}
+    traces: dict[str, dict[int, Any]] = {}
+    for kind, each in {"transformer": libraries, **small_models()}.items():
+        for products in PRODUCTS:
+            table = traces.setdefault(kind, {})[products] = compare_traces(each, products)
+            print(f"The {kind}, with the others at {products} products:")
+            for name, row in table.items():
+                ratio = f"{row['speed_ratio']:5.1f}× sooner" if "speed_ratio" in row else ""
+                error = f"{row['value']:9.5g} ± {row['stderr'] / row['value']:<7.2%}"
+                print(f"  {name:22}{error}{row['seconds']:6.2f} s {ratio}", flush=True)
     spectra = compare_spectra(libraries)
-
-    for products, table in traces.items():
-        print(f"The others at {products} products:")
-        for name, row in table.items():
-            ratio = f"{row['speed_ratio']:5.1f}× sooner" if "speed_ratio" in row else ""
-            error = f"{row['value']:9.0f} ± {row['stderr'] / row['value']:<7.2%}"
-            print(f"  {name:22}{error}{row['seconds']:6.2f} s {ratio}")
     for name, seconds in spectra.items():
         print(f"{name:24}{LANCZOS_STEPS} Lanczos steps {seconds:6.2f} s")
     slq_ratio = min(seconds for name, seconds in spectra.items() if name != "slq") / spectra["slq"]
@@ -154,16 +183,15 @@ def main() -> int:
         measured = {
             "machine": describe_machine(torch.device("cpu")),
             "profile": options.profile,
-            "trace_by_products_of_the_others": {
-                products: {n: {k: round(v, 2) for k, v in row.items()} for n, row in table.items()}
-                for products, table in traces.items()
-            },
+            "trace_by_model_and_products_of_the_others": traces,
             "lanczos_seconds": {name: round(seconds, 2) for name, seconds in spectra.items()},
             "slq_speed_ratio": round(slq_ratio, 2),
         }
-        options.save.write_text(json.dumps(measured, indent=2) + "\n")
+        rounded = json.loads(json.dumps(measured), parse_float=lambda x: float(f"{float(x):.5g}"))
+        options.save.write_text(json.dumps(rounded, indent=2) + "\n")
     trace_ratio = min(
-        max(row.get("speed_ratio", 0) for row in table.values()) for table in traces.values()
+        max(row.get("speed_ratio", 0) for row in table.values())
+        for table in traces["transformer"].values()
     )
     return int(trace_ratio < TRACE_TARGET or slq_ratio < SLQ_TARGET)
 
