@@ -18,6 +18,7 @@ from lihr_utils.runs.run import Run, load_runs
 from lihr_utils.runs.subject import Subject
 from lihr_utils.runs.sweep import sweep, train
 from lihr_utils.standalone.loop import LIHR
+from lihr_utils.symmetries.search import find_symmetries
 from lihr_utils.tasks.audit import check_invariance, leakage
 from lihr_utils.tasks.modular import modular_task
 from lihr_utils.tasks.task import Task
@@ -57,6 +58,7 @@ __all__ = [
     "coreset",
     "curves",
     "experiments",
+    "find_symmetries",
     "hutchinson",
     "hutchpp",
     "invariant_trace",

@@ -13,7 +13,7 @@ LAYERS = [
     {"study"},
     {"profiles"},
     {"backends", "runs"},
-    {"standalone"},
+    {"standalone", "symmetries"},
     {"curvature", "methods", "models", "tasks"},
     {path.stem for path in PACKAGE.glob("*.py")},
 ]

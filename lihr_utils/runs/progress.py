@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING
 from lihr_utils.runs.config import RunConfig
 from lihr_utils.runs.curve import Row
 from lihr_utils.screen import Screen
+from lihr_utils.tasks.orbits import has_found_group
+from lihr_utils.tasks.task import Task
 
 if TYPE_CHECKING:
     from lihr_utils.runs.run import Run
@@ -28,7 +30,9 @@ def describe(config: RunConfig) -> str:
     if config.method in ("lihr_rand", "lihr_max"):
         words += [f"α={settings['alpha']:g}", f"σ={settings['sigma']:g}"]
     if "partners" in settings:
-        words.append("orbit (leaks)" if settings["partners"] == "orbit" else settings["partners"])
+        is_found = isinstance(config.task, Task) and has_found_group(config.task)
+        leaks = settings["partners"] == "orbit" and not is_found
+        words.append(settings["partners"] + " (leaks)" * leaks)
     if settings.get("group") == "lifted":
         words.append("lifted")
     if callable(config.model):

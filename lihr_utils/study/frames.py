@@ -14,6 +14,7 @@ from lihr_utils.runs.run import Run
 from lihr_utils.study.arms import default_label
 from lihr_utils.tasks.audit import leaked_share
 from lihr_utils.tasks.catalogue import task_title
+from lihr_utils.tasks.orbits import has_found_group
 from lihr_utils.tasks.task import Task
 
 Runs: TypeAlias = pd.DataFrame | Iterable[Run]
@@ -123,7 +124,7 @@ def _leak(run: Run) -> float:
     if run.config is None:
         return math.nan
     task = run.config.build_task()
-    return _leaked_share(task, task.transform_fingerprint)
+    return 0.0 if has_found_group(task) else _leaked_share(task, task.transform_fingerprint)
 
 
 @lru_cache(maxsize=128)

@@ -1,0 +1,1 @@
+"""Finding a task's label-preserving maps from its training examples."""
