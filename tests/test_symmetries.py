@@ -92,7 +92,7 @@ def test_no_found_map_changes_a_label_of_the_full_table(p, fraction, classes, se
 def test_a_random_table_has_the_identity_alone(shape, seed):
     task = task_of(np.random.default_rng(seed).integers(19, size=shape), 0.9, seed)
     found = lihr.find_symmetries(task)
-    assert (found.status, found.order, found.generators) == ("no symmetry", 1, [])
+    assert (found.status, found.order, found.generators) == ("none found", 1, [])
     assert torch.equal(found.transform(task.test_inputs, torch.Generator()), task.test_inputs)
 
 

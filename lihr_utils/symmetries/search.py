@@ -18,7 +18,7 @@ from lihr_utils.tasks.orbits import OrbitDraw
 from lihr_utils.tasks.task import Task
 
 Candidates = Mapping[str, Callable[[Tensor], Tensor]]
-FOUND, NO_SYMMETRY, TOO_FEW = "found", "no symmetry", "not enough evidence"
+FOUND, NONE_FOUND, TOO_FEW = "found", "none found", "not enough evidence"
 ENOUGH_REPEATS = 30
 """A group that lacks one symmetry lacks half of them, so this many known ones end a search."""
 
@@ -90,7 +90,7 @@ def find_symmetries(task: Task, candidates: Candidates | None = None, seed: int 
     for family in (affine_maps, relabellings) if table.expected_log_chance < LOG_CHANCE else ():
         for name, images in _while_new(family(table, rng), group):
             consider(name, images)
-    status = FOUND if generators else NO_SYMMETRY if table.has_enough_examples else TOO_FEW
+    status = FOUND if generators else NONE_FOUND if table.has_enough_examples else TOO_FEW
     cells = np.arange(len(table.labels))
     orbits = _orbits([cells, *(each._images for each in generators)])
     transform = OrbitDraw(table.inputs(cells), torch.from_numpy(orbits), task.data_fingerprint)
