@@ -157,7 +157,10 @@ def race(seed: int) -> pd.DataFrame:
 
     plain = lihr.Arm("weight_decay", "Weight decay, no group", **pace)
     before = study.runs(task, [plain, *arms("the paper's group")], [seed])
-    return pd.concat([before, study.runs(found.task, arms("found group"), [seed])])
+    far = lihr.Arm(
+        "lihr_rand", "LIHR-RAND, found group, α = 0.8", partners="orbit", alpha=0.8, **pace
+    )
+    return pd.concat([before, study.runs(found.task, [*arms("found group"), far], [seed])])
 
 
 runs = pd.concat(map(race, seeds), ignore_index=True).assign(task="quad", task_title="a² + ab + b²")
