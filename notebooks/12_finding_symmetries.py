@@ -21,7 +21,9 @@
 #
 # **The question.** Can the training examples alone reveal the group, and does the found one help?
 #
-# **The answer.** ANSWER
+# **The answer.** Yes. On $a^2 + ab + b^2$ modulo 47, the search finds all 96 symmetries from 15% of the table, where the paper
+# uses 12. On half of the table, augmenting with them groks in 467 steps, while weight decay is still at 51% after 4,000. But once
+# the group is known, a plain lookup answers everything with no network at all.
 
 # %% tags=["parameters"]
 profile = "small"  # smoke, quick, small, paper, or a YAML file
@@ -108,7 +110,7 @@ def lookup_accuracy(task: lihr.Task) -> float:
 
 
 rows = []
-for fraction, seed in itertools.product([0.05, 0.1, 0.15, 0.2, 0.5], seeds):
+for fraction, seed in itertools.product([0.05, 0.1, 0.15, 0.5], seeds):
     fewer = lihr.modular_task("quad", p, train_fraction=fraction, seed=seed)
     own = groups[seed] if fraction == 0.5 else lihr.find_symmetries(fewer)
     right = all(torch.equal(task.label(g(inputs)), task.label(inputs)) for g in own.generators)
@@ -136,7 +138,8 @@ caption = "The search on a² + ab + b², checked against the whole table."
 study.table("symmetries_by_fraction", searches, caption, origin, shown, formats)
 
 # %% [markdown]
-# FRACTIONS
+# From 15% on, every seed finds the whole group, and the lookup is all but perfect. At 5% the search says "not enough
+# evidence", and returns only the identity, the map that moves nothing. It never returned a wrong map.
 #
 # ## Does the found group speed up grokking?
 #
@@ -173,16 +176,22 @@ study.figure("found_group_curves", lihr.plot_curves(runs), runs, alt=alt)
 steps = lihr.summarize(runs, "steps_to_99", "arm")
 accuracy = lihr.summarize(runs, "test_acc", "arm", "{:.1%}")
 numbers = steps[["arm"]].assign(steps_to_99=steps["mean"], last_test_acc=accuracy["mean"])
-shown = pd.DataFrame(
-    {"Method": steps.arm, "Steps to 99%": steps.text, "Last accuracy": accuracy.text}
+names = steps.arm + (lihr.summarize(runs, "leak", "arm")["mean"] > 0).map(
+    {True: " (leaks)", False: ""}
 )
+shown = pd.DataFrame({"Method": names, "Steps to 99%": steps.text, "Last accuracy": accuracy.text})
 lookup = searches.lookup[searches.fraction == 0.5].mean()
 numbers.loc[len(numbers)] = ["Lookup, found group", None, lookup]
 shown.loc[len(shown)] = ["Lookup, found group", "no training", f"{lookup:.1%}"]
 study.table("found_group", numbers, "Grokking on half of a² + ab + b².", runs, shown)
 
 # %% [markdown]
-# RACE
+# A line is one seed. Without a group, the model only learns that $a$ and $b$ may swap, which gives it half of the held-out inputs.
+# Augmentation groks in 467 steps with the found group, and in 550 with the paper's. So the data can replace the outside knowledge,
+# and eight times as many symmetries add little speed.
+#
+# LIHR-RAND gains little from either group. At $\alpha = 0.2$ a mix is still mostly the training input, so the model need never learn the
+# partner's answer. On seeing that, we added $\alpha = 0.8$, which ends at 97%. [Notebook 6](06_language_models.ipynb) finds the same on text.
 #
 # ## A table of your own
 #
