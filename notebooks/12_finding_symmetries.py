@@ -166,11 +166,18 @@ def race(seed: int) -> pd.DataFrame:
     return pd.concat([before, study.runs(found.task, [*arms("found group"), far], [seed])])
 
 
-runs = pd.concat(map(race, seeds), ignore_index=True).assign(task="quad", task_title="a² + ab + b²")
+runs = pd.concat(map(race, seeds), ignore_index=True)
 
 # %%
 alt = "Held-out accuracy against steps, with no group, the paper's group and the found one."
-study.figure("found_group_curves", lihr.plot_curves(runs), runs, alt=alt)
+figure, grid = plt.subplots(2, 3, figsize=(10, 5), sharex=True, sharey=True, layout="constrained")
+for ax, (arm, own) in zip(grid.flat, runs.groupby("arm", sort=False), strict=True):
+    for run in own[own.status != "not run"].run:
+        ax.plot(run.history.step, run.history.test_acc, color=study.palette[arm], lw=1)
+    ax.set_title(arm + " (leaks)" * int(own.leak.max() > 0))
+figure.supxlabel("steps", size="medium")
+figure.supylabel("held-out accuracy", size="medium")
+study.figure("found_group_curves", figure, runs, alt=alt)
 
 # %% tags=["hide-input"]
 steps = lihr.summarize(runs, "steps_to_99", "arm")
