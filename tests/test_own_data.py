@@ -135,6 +135,12 @@ def cnn(task):
     return nn.Sequential(nn.Conv2d(1, 3, 3), nn.Tanh(), nn.Flatten(), nn.Linear(12, 2))
 
 
+def test_a_task_made_in_inference_mode_still_serves_gradients():
+    with torch.inference_mode():
+        task = pictures()
+    assert not any(part.is_inference() for split in task.splits.values() for part in split)
+
+
 def test_images_are_mixed_as_they_are():
     task = pictures(transform=lambda images, _: images.flip(-2))
     config = tiny(task=task, model=cnn, width=128, method="lihr_rand", sigma=0, batch_size="full")

@@ -142,6 +142,7 @@ class Task:
             words=words,
         )
 
+    @torch.inference_mode(False)  # tasks are cached, and a later caller may need gradients
     def _adopt(self, name: str, dimensions: int) -> Tensor:
         """Keep a private copy, so that the task cannot change behind its fingerprint."""
         try:
