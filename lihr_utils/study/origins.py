@@ -15,7 +15,7 @@ def by_profile(origin: Origin, default: str) -> dict[str, str]:
     """Describe the runs and measurements of each profile that has a part in these frames."""
     if isinstance(origin, str):
         return {default: origin}
-    frames = [origin] if isinstance(origin, pd.DataFrame) else list(origin)
+    frames: list[pd.DataFrame] = [origin] if isinstance(origin, pd.DataFrame) else list(origin)
     for frame in frames:
         if not isinstance(frame, pd.DataFrame) or not {"id", "seed", "status"} <= set(frame):
             raise ValueError(

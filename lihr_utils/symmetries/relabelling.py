@@ -26,11 +26,11 @@ def relabellings(table: Table, rng: np.random.Generator) -> Iterator[tuple[str, 
             earlier, rows = rows, _best_matches(known.T, turned(known).T, columns)
             if (rows == earlier).all():
                 break
-        columns = _only_matches(known, turned(known), rows)
-        if columns is None or (forced := _only_matches(known.T, turned(known).T, columns)) is None:
+        if (new_columns := _only_matches(known, turned(known), rows)) is None:
             continue
-        name = "a relabelling with a swap" if swap else "a relabelling"
-        yield name, turned(cells)[np.ix_(forced, columns)].ravel()
+        if (new_rows := _only_matches(known.T, turned(known).T, new_columns)) is not None:
+            name = "a relabelling with a swap" if swap else "a relabelling"
+            yield name, turned(cells)[np.ix_(new_rows, new_columns)].ravel()
 
 
 def _compare(one: np.ndarray, other: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
