@@ -234,7 +234,7 @@ study.table("same_label", shares, caption, "modulo 97; seed 0", shown, {"In the 
 #
 # [Notebook 1](01_grokking_baselines.ipynb) explains the baselines. The two that matter most here are SAM (sharpness-aware
 # minimisation) and NSO (noise stability optimisation), which shakes the weights as LIHR does, and mixes nothing.
-# The paper does not say whether its partners leaked. So on the quadratic, LIHR's hardest case, we also ask for runs with `orbit` at full size.
+# The paper does not say whether its partners leaked. So the grid at full size also lists the quadratic with `orbit`, which we have not run.
 
 
 # %% tags=["plan"]
@@ -417,7 +417,7 @@ show("table_1", ratios, caption, methods, shown)
 #
 # ## What does the work?
 #
-# LIHR has two ingredients, so we cross them on $a + b$: noise or none, with no partner or with each of the three rules. If the
+# LIHR has two ingredients, so we cross them on $a + b$: noise or none, with no partner or with those of `train`, `orbit` or `random`. If the
 # shared label is what helps, LIHR should beat random partners. The paper has no such control.
 
 # %% tags=["plan"]
@@ -617,8 +617,8 @@ study.table(
 # It does happen. LIHR draws $a$ and $-a$ together, and 26 of its 56 errors are that wrong answer, against 2 of 30 under weight decay.
 #
 # That need not be the only cause. To save time, `small` trains the quadratics at five times its usual rate, where
-# [noise can do harm](09_beyond_the_paper.ipynb). So this check takes the usual rate. We added it on seeing LIHR fall
-# short, and its runs enter no other table and no verdict. Whether LIHR falls short at the paper's size too, we do not know.
+# [noise can do harm](09_beyond_the_paper.ipynb). There, LIHR-RAND does not even reach 99% on its training set.
+# So this check takes the usual rate, and its runs enter no other table and no verdict. Whether LIHR falls short at the paper's size too, we do not know.
 #
 # ## Something to try
 #

@@ -94,6 +94,7 @@ def entered(label: str, settings: dict) -> lihr.Arm:
 # %% [markdown]
 # ## An equal search
 #
+# The search and the leaderboard run on $a + b$, at the reduced size of notebook 1.
 # Every entry gets the same number of trials and of steps, under one seed. A tenth of the training set is
 # cut off to score them. The held-out inputs play no part, so they can judge the winners afterwards.
 #
@@ -399,7 +400,7 @@ study.table("small_init", steps, "Weight decay, from two sizes of embeddings.", 
 # - **Muon at its winning rate is a record, and not a recipe.** It shows how early 99% can be touched. A few steps
 #   later, the same model may get most inputs wrong.
 # - **To get there and stay, try norm clipping at its authors' rate:** `optimizer="norm_clip", lr=1e-3`. We ran
-#   that on $a \times b$ alone.
+#   that only on $a \times b$ at the paper's size. In the search, at reduced size, no rate under 0.003 got there within 1,000 steps.
 # - **Tune the learning rate before you add LIHR,** and tune it again afterwards.
 #
 # The search had one seed and a small validation split, so it finds good settings and not the best. AdamW shows

@@ -34,7 +34,8 @@
 #
 # **"69% more accuracy" on numbers larger than any in training: not tested.** The transformations that the paper prints never make
 # a large number, so under them every method must guess. With a *lifted* group of our own, which may add $p$ to an operand, LIHR-RAND
-# gains 79.0 points on the three tasks, and the paper has 68.8. But it then meets large numbers in training, as partners.
+# gains 79.0 points on the three tasks, and the paper has 68.8. But it then meets large numbers in training, as partners,
+# and held-out pairs too.
 #
 # Below is a row for each quantitative claim, with a verdict from a fixed rule. A claim that we do not reproduce is not thereby
 # shown to be wrong. We found no code release, so [our choices](../docs/deviations.md) may differ from the authors'.
@@ -98,7 +99,8 @@ print(study)
 # | The opposite sign, or a tie | not reproduced | disagrees |
 # | None of these | inconclusive | inconclusive |
 #
-# - The profile `paper` decides where it was run, and otherwise the reduced profile does.
+# - The profile `paper` decides where it was run, and otherwise the reduced profile does. Toy problems of our own making, such as
+#   random matrices, only ever agree or disagree.
 # - Some claims give only a sign, or a range. They hold if the whole interval is inside it, and fail if it is outside.
 # - A **tie** has to be shown: the 90% interval of the steps saved must lie within ±10%. That is an equivalence test.
 # - A run that never reaches its target gives only a bound, "at least" or "at most". With fewer than six seeds, a bound has no

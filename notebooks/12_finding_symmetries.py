@@ -21,7 +21,8 @@
 #
 # **The question.** Can the training examples alone reveal the group, and does the found one help?
 #
-# **The answer.** Yes. On $a^2 + ab + b^2$ modulo 47, the search finds all 96 symmetries from 15% of the table, where the paper
+# **The answer.** They can reveal it, and it helps plain augmentation, but not LIHR at its usual setting.
+# On $a^2 + ab + b^2$ modulo 47, the search finds all 96 symmetries from 15% of the table, where the paper
 # uses 12. On half of the table, augmenting with them groks in 467 steps, while weight decay is still at 51% after 4,000. But once
 # the group is known, a plain lookup answers everything with no network at all.
 
@@ -54,7 +55,7 @@ print(study)
 # %% [markdown]
 # ## What the search finds
 #
-# We take the paper's hardest task, $a^2 + ab + b^2$ modulo $p$, and make it harder: only half of the pairs are for training,
+# We take the paper's quadratic, $a^2 + ab + b^2$ modulo $p$, and make it harder: only half of the pairs are for training,
 # where the paper uses 90%. `find_symmetries` sees those and nothing else. It tries two kinds of map.
 #
 # - An *affine* map replaces $a$ and $b$ by sums of their multiples, such as $(a, b) \mapsto (b,\ -a - b)$. The images of three inputs
@@ -92,6 +93,8 @@ alt = "The paper's group reaches a quarter of the inputs that share a label, and
 study.figure("found_orbits", figure, f"modulo {p}; the split of seed {seeds[0]}", alt=alt)
 
 # %% [markdown]
+# A square is an input with the label of $x$, and a dot marks those in its orbit. The found group reaches them all, each by two of its maps.
+#
 # The task is like a squared distance, and its symmetries are the turns and reflections of a circle. The paper uses twelve of them.
 # Algebra says that there are $2(p + 1) = 96$ at $p = 47$, and $2(p - 1) = 192$ at the paper's $p = 97$.
 #
@@ -197,8 +200,9 @@ study.table("found_group", numbers, "Grokking on half of a² + ab + b².", runs,
 # Augmentation groks in 467 steps with the found group, and in 550 with the paper's. So the data can replace the outside knowledge,
 # and eight times as many symmetries add little speed.
 #
-# LIHR-RAND gains little from either group. At $\alpha = 0.2$ a mix is still mostly the training input, so the model need never learn the
-# partner's answer. On seeing that, we added $\alpha = 0.8$, which ends at 97%. [Notebook 6](06_language_models.ipynb) finds the same on text.
+# LIHR-RAND gains little from the paper's group, and nothing from the found one. The likely cause is the partner's share of the mix, $\alpha = 0.2$:
+# a mix is then mostly the training input, so the model need never learn the partner's answer. With $\alpha = 0.8$ it ends at 97%.
+# [Notebook 6](06_language_models.ipynb) finds the same on text.
 #
 # ## A table of your own
 #
