@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+import types
 
 import pytest
 import torch
@@ -210,6 +211,46 @@ def test_any_change_to_the_code_or_its_values_gives_another_id():
     assert len({config_from(source).run_id for source in sources}) == len(sources)
     relaid = "\n\nunrelated = 1" + SOURCE.replace("return by * x", "return (  # twice\nby * x)")
     assert config_from(relaid).run_id == config_from(SOURCE).run_id
+
+
+def test_a_wrapper_that_takes_a_functions_name_still_enters_by_its_own_values():
+    def sized(task, widths):
+        return mlp(task, *widths)
+
+    class Sized:
+        def __init__(self, function, widths):
+            self.function, self.widths = function, widths
+
+        def __call__(self, task):
+            return self.function(task, self.widths)
+
+    for wrap in (functools.partial, Sized):
+        models = [functools.wraps(mlp)(wrap(sized, widths=[width])) for width in (4, 8, 4)]
+        first, other, again = (own(model=model).run_id for model in models)
+        assert first == again != other
+
+
+def test_a_module_of_settings_that_is_passed_on_enters_by_the_values_that_are_read():
+    settings = types.ModuleType("settings")
+    vars(settings).update(__file__="settings.py", WIDTH=4, UNUSED=1)
+
+    def build(task, chosen):
+        return mlp(task, chosen.WIDTH)
+
+    def ids():
+        models = lambda task: build(task, settings), functools.partial(build, chosen=settings)
+        return {own(model=model).run_id for model in models}
+
+    before, settings.UNUSED = ids(), 2
+    assert ids() == before
+    settings.WIDTH = 8
+    assert ids().isdisjoint(before)
+
+
+@pytest.mark.parametrize("name", ["id", "arm", "seed"])
+def test_a_metric_cannot_take_the_column_that_tells_runs_apart(name):
+    with pytest.raises(ValueError, match=f"metrics has '{name}'"):
+        own(metrics={name: lambda model, task: 0.0})
 
 
 def test_a_script_in_a_new_process_finds_the_run_of_a_cell_and_sees_its_own_modules(tmp_path):

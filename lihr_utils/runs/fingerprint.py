@@ -13,7 +13,7 @@ import sysconfig
 from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -29,7 +29,7 @@ _LAYOUT = {"NOP", "EXTENDED_ARG", "PUSH_NULL"}
 
 def fingerprint(value: object) -> str:
     try:
-        return hashlib.sha256(repr(_Reader().read(value)).encode()).hexdigest()[:16]
+        return hashlib.sha256(_Reader().text(value).encode()).hexdigest()[:16]
     except RecursionError:
         raise ValueError(
             f"{value!r:.60} uses an object that is nested too deeply to identify. Give it only the "
@@ -42,6 +42,22 @@ class _Reader:
 
     def __init__(self) -> None:
         self.seen: dict[int, tuple[int, object]] = {}
+        self.modules: dict[ModuleType, set[str]] = {}
+        """The user's own modules, each with the names that were read from it."""
+        self.names: set[str] = set()
+
+    def text(self, value: Any) -> str:
+        """Also follow `helpers.RHO` into the user's modules, wherever they are passed."""
+        text = repr(self.read(value))
+        while members := tuple(self._unread_members()):
+            text += repr(self.read(members))
+        return text
+
+    def _unread_members(self) -> Iterator[tuple[str, str, Any]]:
+        for module, done in self.modules.items():
+            for name in sorted(self.names.intersection(vars(module)) - done):
+                done.add(name)
+                yield module.__name__, name, vars(module)[name]
 
     def read(self, value: Any) -> Any:
         if value is None or type(value) in (bool, int, float, complex, str, bytes):
@@ -49,7 +65,9 @@ class _Reader:
         if type(value) is tuple:
             return [self.read(item) for item in value]
         if isinstance(value, set | frozenset):
-            return ["set", sorted(repr(_Reader().read(item)) for item in value)]
+            return ["set", sorted(_Reader().text(item) for item in value)]
+        if isinstance(value, ModuleType) and not _is_installed(value):
+            self.modules.setdefault(value, set())
         if isinstance(value, ModuleType | torch.dtype | np.dtype):
             return getattr(value, "__name__", str(value))
         if isinstance(value, type) and _is_installed_class(value):
@@ -71,7 +89,7 @@ class _Reader:
         if isinstance(value, CodeType):
             return _instructions(value)
         if isinstance(value, FunctionType):
-            return _function_parts(value)
+            return _function_parts(value, self.names)
         if isinstance(value, type):
             own = sorted(vars(value).items())
             return value.__name__, value.__bases__, *(each for each in own if _is_written(*each))
@@ -79,8 +97,9 @@ class _Reader:
             return (value.fget, value.fset) if isinstance(value, property) else (value.func,)
         if isinstance(value, BaseModel):
             return type(value), dict(value)
-        if callable(value) and "__wrapped__" in dir(value):  # staticmethod, lru_cache and the like
-            return type(value), value.__wrapped__
+        has_settings = isinstance(value, partial) or not _is_installed_class(type(value))
+        if callable(value) and "__wrapped__" in dir(value) and not has_settings:
+            return type(value), value.__wrapped__  # staticmethod, lru_cache and the like
         return _pickled_parts(value)
 
 
@@ -96,7 +115,7 @@ def _is_installed(module: ModuleType | None) -> bool:
     if module is None or module is sys.modules["__main__"]:
         return False
     places = [getattr(module, "__file__", None), *getattr(module, "__path__", [])]
-    return all(_is_in_a_library(str(place)) for place in places if place)
+    return all(_is_in_a_library(f"{place}{os.sep}") for place in places if place)
 
 
 def _is_installed_class(kind: type) -> bool:
@@ -110,7 +129,8 @@ def _is_written(name: str, value: object) -> bool:
     return inspect.isfunction(value) or not name.startswith(("__", "_abc_"))
 
 
-def _function_parts(function: FunctionType) -> tuple[Any, ...]:
+def _function_parts(function: FunctionType, names: set[str]) -> tuple[Any, ...]:
+    """Every name and attribute that the function uses is added to `names`."""
     code, closed = function.__code__, []
     for cell in function.__closure__ or ():
         with suppress(ValueError):  # an empty cell
@@ -118,21 +138,11 @@ def _function_parts(function: FunctionType) -> tuple[Any, ...]:
     if _is_in_a_library(code.co_filename):
         return function.__module__, code.co_qualname, *closed  # a decorator's holds the user's
     used = list(_all_instructions(code))
-    names = sorted({each.argval for each in used if each.opcode in dis.hasname})
+    names.update(each.argval for each in used if each.opcode in dis.hasname)
     read = sorted({each.argval for each in used if each.opname in ("LOAD_GLOBAL", "LOAD_NAME")})
     named = {name: function.__globals__[name] for name in read if name in function.__globals__}
-    members = _members([*closed, *named.values()], names, set())
     defaults = function.__defaults__, function.__kwdefaults__
-    return code, *defaults, vars(function), closed, named, *members
-
-
-def _members(values: list[Any], names: list[str], seen: set[ModuleType]) -> Iterator[Any]:
-    """Follow `helpers.RHO` into the user's own modules."""
-    for module in values:
-        if isinstance(module, ModuleType) and module not in seen and not _is_installed(module):
-            found = {name: vars(module)[name] for name in names if name in vars(module)}
-            yield found
-            yield from _members(list(found.values()), names, seen | {module})
+    return code, *defaults, vars(function), closed, named
 
 
 def _all_instructions(code: CodeType) -> Iterator[dis.Instruction]:

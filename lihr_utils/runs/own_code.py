@@ -28,8 +28,8 @@ ARGUMENTS = {
     "metrics": ["model", "task"],
     "on_eval": ["config", "row"],
 }
-_TAKEN = [*COLUMNS, "row", "split", "loss", "accuracy"]
-"""The columns of `history` and of `curves`."""
+_TAKEN = [*COLUMNS, "row", "split", "loss", "accuracy", "id", "status", "task", "arm", "seed"]
+"""The columns of `history` and of `curves`, and those that tell runs apart there."""
 
 
 def name_of(function: Any, taken: Container[str] = ()) -> str:
