@@ -51,6 +51,12 @@ def penalised(model, batch):
     return cross_entropy(model, batch) + model[0].weight.square().sum()
 
 
+def with_a_gradient_penalty(model, batch):
+    x = batch[0].clone().requires_grad_()
+    (slope,) = torch.autograd.grad((z := model(x))[:, 0].sum(), x, create_graph=True)
+    return F.cross_entropy(z.flatten(1), batch[1]) + (slope - 1).square().mean()
+
+
 def contrastive(model, batch):
     return F.cross_entropy((z := model(batch[0])) @ z.T.roll(1, 1), torch.arange(len(z)))
 
@@ -212,6 +218,25 @@ def test_the_error_is_smaller_and_a_named_sketch_keeps_the_probes_shared():
     shared = lihr.trace(H, sketch=0)
     assert shared.value == approx(lihr.hutchinson(H).value)
     assert lihr.trace(H).stderr < shared.stderr / 4
+
+
+@pytest.mark.parametrize(
+    ("make", "shape", "loss"),
+    [
+        (mlp, ROWS, with_a_gradient_penalty),
+        (mlp, SEQUENCES, with_a_gradient_penalty),
+        (lambda: nn.Linear(3, 3), ROWS, cross_entropy),
+    ],
+    ids=["a gradient in the loss", "the same on sequences", "a bias with a row of its own"],
+)
+def test_no_share_of_the_trace_is_lost(make, shape, loss):
+    torch.manual_seed(0)
+    batch = torch.randn(shape).double(), torch.randint(3, shape[:1])
+    H = lihr.Hessian(make().double(), loss, [batch])
+    found, truth = lihr.layer_traces(H, probes=200).set_index("name"), dense_traces(H)
+    assert ((found["value"] - truth).abs() <= 4 * found["stderr"] + 1e-9).all()
+    whole = lihr.trace(H, 200)
+    assert abs(whole.value - truth.sum()) <= 4 * whole.stderr
 
 
 def test_a_matrix_has_no_layers():

@@ -5,7 +5,7 @@ gradient in the weights is computed.
 """
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,10 +22,13 @@ COUPLING_TOLERANCE = 1e-5
 
 
 class ExampleProbes:
-    """Probes batch after batch, until one does not allow it. The later ones are then not tried."""
+    """Probes batch after batch, until one does not allow it. The later ones are then not tried.
 
-    def __init__(self, H: Hessian, seed: int) -> None:
-        self.H, self.seed, self.allowed = H, seed, True
+    Parameters in different `layers` never share a probe, so that each layer has its own share.
+    """
+
+    def __init__(self, H: Hessian, seed: int, layers: Mapping[Tensor, str] | None = None) -> None:
+        self.H, self.seed, self.layers, self.allowed = H, seed, layers or {}, True
 
     def forms(self, batch: Any, probes: int, stream: str) -> np.ndarray | None:
         """Return vᵀHv by probe and parameter, with a bias's share counted to its weight."""
@@ -38,6 +41,7 @@ class ExampleProbes:
         with Watching(objective.parameters) as watching:
             loss = objective.loss(batch)
         sites = _sole_paths(loss, watching.sites)
+        sites = [site for site in sites if len(set(map(self.layers.get, site.parameters))) == 1]
         covered = {weight for site in sites for weight in site.parameters}
         # Where most weights are left over, the sketch does more for them.
         if 2 * sum(weight.numel() for weight in covered) < self.H.shape[0]:
@@ -72,8 +76,21 @@ def _sole_paths(loss: Tensor, sites: list[Site]) -> list[Site]:
     uses = uses_in_graph([loss])
     sites = [site for site in sites if uses[site.output.grad_fn]]
     calls = Counter(weight for site in sites for weight in site.parameters)
-    once = {w for w in calls if calls[w] == uses[get_gradient_edge(w).node] == 1}
+    # A gradient inside the loss reuses the transpose that Linear took, and not the weight itself.
+    outputs = {site.output.grad_fn for site in sites}
+    reused = {_source(node, outputs) for node, count in uses.items() if count > 1}
+    leaves = {weight: get_gradient_edge(weight).node for weight in calls}
+    once = {w for w, leaf in leaves.items() if calls[w] == uses[leaf] == 1 and leaf not in reused}
     return [site for site in sites if once.issuperset(site.parameters)]
+
+
+def _source(node: Any, outputs: set[Any]) -> Any:
+    """Follow a node of the graph back while it has one input, but not past a site's output."""
+    while node not in outputs:
+        if len(inputs := [each for each, _ in node.next_functions if each is not None]) != 1:
+            break
+        (node,) = inputs
+    return node
 
 
 def _independent(

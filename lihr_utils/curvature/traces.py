@@ -141,7 +141,9 @@ def layer_traces(
 
     if not isinstance(H, Hessian):
         raise ValueError(f"H is a {type(H).__name__}: only a Hessian has layers.")
-    probes, examples = checked_count("probes", probes), ExampleProbes(H, seed)
+    named = H._objective.named_parameters
+    layer_of = {weight: name.rpartition(".")[0] or name for name, weight in named.items()}
+    probes, examples = checked_count("probes", probes), ExampleProbes(H, seed, layer_of)
 
     def draw(batch: int, multiply: Product) -> list[list[float]]:
         vectors = sign_probes(H, probes, seed, f"0/{batch}")
@@ -150,7 +152,7 @@ def layer_traces(
     with H._showing("layer_traces", probes + 2, progress):
         parts = H._map_batches(draw, lambda i, batch: examples.forms(batch, probes, f"0/{i}"))
     weights, forms = zip(*parts, strict=True)
-    layers = np.array([name.rpartition(".")[0] or name for name in H._objective.named_parameters])
+    layers = np.array(list(layer_of.values()))
     rows, samples = [], np.array(forms)
     for name in dict.fromkeys(layers.tolist()):
         own = pooled(list(zip(weights, samples[..., layers == name].sum(axis=-1), strict=True)))
