@@ -127,7 +127,7 @@ headers = {
 }
 shown = setup[list(headers)].rename(columns=headers).reset_index(drop=True)
 formats = {"Batch": "{:.0f}", "α": "{:g}", "Steps": "{:,.0f}", "Orbit draws held out": "{:.1%}"}
-caption = "The settings, as in the paper's Table 3."
+caption = "Our settings. The paper gives its own in Table 3."
 study.table("language_setup", setup, caption, f"inputs of seed {seed}", shown, formats)
 
 # %% [markdown]
@@ -192,6 +192,7 @@ if arithmetic:
     own = named[named.papers_protocol & named.task.isin(arithmetic)]
     alt = "Accuracy on all pairs for each method and arithmetic task, beside the paper's."
     figure = bars(own, "% right, of all pairs")
+    figure.suptitle("Augmentation and LIHR draw from the whole orbit, which leaks held-out pairs")
     study.figure("figure_1b", figure, runs[runs.id.isin(own.id)], alt=alt)
 
 # %% [markdown]

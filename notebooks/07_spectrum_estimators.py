@@ -97,7 +97,7 @@ print("largest eigenvalues, by Lanczos", lihr.top_eigenvalues(spiked, k=3).value
 #
 # For a model, each product is a pass over the data. The paper's shortcut is a *coreset*: it sorts
 # the batches into clusters by their loss, and keeps one batch from each. In the library that is
-# `lihr.coreset(H, fraction)`. We try it on two models that have learnt $a + b$ under weight decay:
+# `lihr.coreset(H, fraction)`. We try it on two models that were trained on $a + b$ under weight decay:
 # the small Llama of [notebook 6](06_language_models.ipynb), and the small transformer.
 
 # %% tags=["plan"]

@@ -285,10 +285,7 @@ study.table("ledger", everything, "Other readings.", origin, pd.DataFrame(shown)
 
 # %%
 paper = study.published("paper")
-seeds = paper.profile.ablation_seeds
-ours, baseline = (
-    paper.runs("add", m, seeds, stored_only=True) for m in ("lihr_rand", "weight_decay")
-)
+ours, baseline = (paper.runs("add", m, stored_only=True) for m in ("lihr_rand", "weight_decay"))
 print(lihr.compare(ours, baseline))
 
 # %% [markdown]

@@ -108,6 +108,16 @@ def test_symbols_that_the_examples_cannot_tell_apart_are_not_exchanged():
         assert keeps_every_label(lihr.find_symmetries(task_of(table, 0.6, seed)), table)
 
 
+@pytest.mark.parametrize("seed", [0, 1])
+def test_no_orbit_holds_two_training_labels_even_if_one_is_mistyped(seed):
+    task = task_of(np.add(*np.mgrid[:13, :13]) % 13, 0.7, seed)
+    labels = task.train_labels.clone()
+    labels[0] = (labels[0] + 1) % 13
+    found = lihr.find_symmetries(replace(task, train_labels=labels))
+    orbits = found.transform.orbit_of(task.train_inputs)
+    assert len(torch.stack([orbits, labels]).unique(dim=1).T) == len(orbits.unique())
+
+
 def test_held_out_labels_change_nothing():
     task = task_of(GROUPS["S4"][0])
     one, other = map(lihr.find_symmetries, [task, replace(task, test_labels=task.test_labels * 0)])

@@ -44,6 +44,7 @@ def _out_of_domain(evidence: Evidence) -> Finding:
     profile = evidence.profile
     arms = ood_arms(profile, **profile.small_llama)
     arms = [arm for arm in arms if not arm.changes.keys() & {"group", "partners"}]
+    evidence.notes.append("The arms with the whole orbit or the lifted group are left out.")
     runs = pd.concat([evidence.runs(profile.ood_tasks[0], arm, scored="ood_acc") for arm in arms])
     models = evidence.values("ood_sharpness", runs, **evidence.sizes.ood_sharpness_settings)
     return _tau(models, _POSTERS_MEASURE, "error")

@@ -80,6 +80,10 @@ def find_symmetries(task: Task, candidates: Candidates | None = None, seed: int 
             return "it joins two training examples of different labels"
         if evidence.log_chance > LOG_CHANCE:
             return TOO_FEW
+        # Maps that are each right on the examples can still chain into one that is not.
+        orbits = _orbits([*(each._images for each in generators), images])[table.known]
+        if len(set(zip(orbits, table.labels[table.known], strict=True))) > len(set(orbits)):
+            return "in a chain, it joins two training examples of different labels"
         group.add(images)
         generators.append(Generator(name, evidence.confirmed, table, images))
         return None
