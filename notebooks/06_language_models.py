@@ -234,7 +234,7 @@ for number in (2, 5):
     listed = lihr.paper_table(number).task
     if len(own := in_order[in_order.task.isin(listed)]):
         shown, full = wide(own, "accuracy", True), numbers(scores[scores.task.isin(listed)])
-        caption = f"Table {number}. Accuracy in percent: ours (the paper's)."
+        caption = f"Table {number}. Accuracy in percent: ours (the paper's). On arithmetic, partners leak unless a row says otherwise."
         study.table(f"table_{number}", full, caption, runs[runs.task.isin(listed)], shown)
 
 # %% [markdown]

@@ -1,6 +1,6 @@
 // A table that is too wide first lets its short cells wrap. On a phone, its rows next become cards.
 function fitTable(table) {
-  const overflows = () => table.offsetWidth > table.parentElement.clientWidth;
+  const overflows = () => table.parentElement.scrollWidth > table.parentElement.clientWidth;
   table.classList.remove("tight", "cards");
   table.classList.toggle("tight", overflows());
   table.classList.toggle("cards", overflows() && matchMedia("(max-width: 67em)").matches);
