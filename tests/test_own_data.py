@@ -81,6 +81,7 @@ def test_decimals_make_real_valued_inputs_unless_overruled(tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
+        ("t,label\n1700000000.5,a\n1700000001.5,a\n0.5,b\n", "beyond the seven digits"),
         (SUMS + "3,4,9\n", r"row \['3', '4', '9'\], label='9' differs from an earlier row's"),
         ("x,label\n0.5,a\n.50,b\n", "label='b' differs from an earlier row's"),
         (SUMS + "3,,9\n", "b='' is empty"),
@@ -96,7 +97,7 @@ def test_decimals_make_real_valued_inputs_unless_overruled(tmp_path):
         ("a,label\n", "a header and at least two rows"),
         ("", "cannot be read"),
     ],
-    ids=range(14),
+    ids=range(15),
 )
 def test_a_fault_in_a_file_is_named(text, message, tmp_path):
     with pytest.raises(ValueError, match=message):

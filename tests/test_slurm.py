@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 import submitit
@@ -17,7 +18,7 @@ import lihr_utils as lihr
 from lihr_utils.backends import queue, slurm
 from lihr_utils.backends.whereabouts import States
 from lihr_utils.runs import recording as training
-from lihr_utils.runs.formats import read_tensors
+from lihr_utils.runs.formats import DamagedError, read_tensors
 from lihr_utils.runs.recording import TrainingJob
 from lihr_utils.runs.store import open_store
 
@@ -140,7 +141,8 @@ def test_requeued_timed_out_preempted_and_cancelled_a_run_ends_as_a_local_one(tm
             # A requeued job is held back for a while, which only costs this test time.
             subprocess.run(["scontrol", "update", "job=1", "StartTime=now"], capture_output=True)
             time.sleep(0.3)
-            return state.exists() and read_tensors(state)[1]["step"] == step
+            with suppress(DamagedError):  # without the run's lock, it can be replaced in mid-read
+                return state.exists() and read_tensors(state)[1]["step"] == step
 
         wait_for(reached)
 

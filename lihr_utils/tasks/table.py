@@ -47,6 +47,11 @@ def read_examples(
     else:
         values = torch.tensor(given.map(ids.get).to_numpy())
     inputs, place = values.unique(dim=0, return_inverse=True)
+    if real_valued and len(inputs) < len(given.astype(float).drop_duplicates()):
+        raise ValueError(
+            "Some rows differ only beyond the seven digits of float32, as timestamps do. Subtract "
+            "each column's mean first."
+        )
     clash = answers != answers.groupby(place.numpy()).transform("first")
     _refuse(cells, clash.to_frame(), "differs from an earlier row's. One input has only one label")
     labels = torch.empty(len(inputs), dtype=torch.int64)
