@@ -72,7 +72,8 @@ def find_symmetries(task: Task, candidates: Candidates | None = None, seed: int 
     rng = np.random.default_rng(seed)
     table = Table(task, rng)
     given = dict(_as_maps({} if candidates is None else candidates, table))
-    group, generators, rejected = Group(len(table.labels)), [], {}
+    group, rejected = Group(len(table.labels)), {}
+    generators: list[Generator] = []
 
     def consider(name: str, images: np.ndarray) -> str | None:
         """Adopt a map that is new and confirmed, or say why not."""
