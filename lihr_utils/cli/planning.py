@@ -23,8 +23,7 @@ def demand_of(source: Path, parameters: Mapping[str, Any]) -> Demand:
     names = {"__name__": "__main__", **parameters}
     with planning() as demand, redirect_stdout(io.StringIO()):
         for code in planned:
-            # Under its installed path, its functions would enter run ids as a library's do.
-            exec(compile(code, source.name, "exec"), names)
+            exec(compile(code, str(source), "exec"), names)
     if planned and not demand.studies:
         raise NotebookError(f'{source.name}: no cell with the tag "plan" makes a Study.')
     return demand

@@ -135,7 +135,8 @@ def _function_parts(function: FunctionType, names: set[str]) -> tuple[Any, ...]:
     for cell in function.__closure__ or ():
         with suppress(ValueError):  # an empty cell
             closed.append(cell.cell_contents)
-    if _is_in_a_library(code.co_filename):
+    # A script is the user's wherever it lies, as a notebook's source does in an installed copy.
+    if _is_in_a_library(code.co_filename) and function.__globals__.get("__name__") != "__main__":
         return function.__module__, code.co_qualname, *closed  # a decorator's holds the user's
     used = list(_all_instructions(code))
     names.update(each.argval for each in used if each.opcode in dis.hasname)
