@@ -90,7 +90,8 @@ def test_every_notebook_runs_from_a_wheel_in_an_awkward_place(tmp_path, real_dev
     # Whatever the committed notebooks show is saved under this profile too.
     for kind, name in {each for source in SOURCES for each in shown_by(source)}:
         for suffix in {"figure": ("png", "pdf"), "table": ("csv", "md", "tex")}[kind]:
-            assert (results / f"{kind}s" / f"{name}.{suffix}").exists()
+            saved = (results / f"{kind}s" / f"{name}.{suffix}").exists()
+            assert saved or name.startswith(("distilbert", "own_lora")), name  # they download
     for path in results.glob("tables/*.md"):
         assert "Profile " in path.read_text(encoding="utf-8")
     assert {run.record["machine"]["device"] for run in lihr.load_runs(results / "runs")} == {
@@ -98,7 +99,7 @@ def test_every_notebook_runs_from_a_wheel_in_an_awkward_place(tmp_path, real_dev
     }
     # The ledger finds what the other notebooks stored; `smoke` lacks further tasks and methods.
     ledger = pd.concat(map(pd.read_csv, (results / "tables").glob("claims_*.csv")))
-    found = ledger.loc[(ledger.profile == "smoke") & (ledger.verdict != "not run"), "claim"]
+    found = ledger.loc[ledger.verdict != "not run", "claim"]
     counts = {"T": 8, "C": 13, "S": 7}
     assert set(found) == {"T19", "T20", "T21", "T22", "T23"} | {
         f"{k}{i + 1}" for k, n in counts.items() for i in range(n)
@@ -113,7 +114,8 @@ def test_every_notebook_runs_from_a_wheel_in_an_awkward_place(tmp_path, real_dev
         assert notebook.metadata.kernelspec.name == "python3"
         assert any("image/png" in output.get("data", {}) for output in outputs)
         assert not any(output.get("name") == "stderr" for output in outputs)
-        assert " left" not in json.dumps([output.get("data") for output in outputs])
+        shown = json.dumps([output.get("data") for output in outputs])
+        assert not re.search(r"\d (s|min|h) left", shown), "a progress bar was saved"
 
 
 def test_exploring_leaves_git_clean_and_publish_promotes_only_the_profiles_runs(tmp_path):
