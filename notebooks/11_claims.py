@@ -145,7 +145,8 @@ ax.set_xticks(
     [-1, 0, 1, 2], ["opposite,\nor worse", "no\neffect", "the\npaper's", "twice,\nor more"]
 )
 ax.set(xlim=(-1, 2), ylim=(len(sized) - 0.4, -0.6))
-figure.legend(loc="outside upper right", ncols=2)
+if len(sized):
+    figure.legend(loc="outside upper right", ncols=2)
 alt = "Our mean and interval for each tested claim, as a share of the paper's effect."
 study.figure("claims", figure, origin, alt=alt)
 
