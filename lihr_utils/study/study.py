@@ -29,7 +29,7 @@ from lihr_utils.study import markup, style
 from lihr_utils.study.arms import METHOD_LABELS, Arm
 from lihr_utils.study.demand import join_planning
 from lihr_utils.study.folders import NOTEBOOK_NUMBER, result_folders
-from lihr_utils.study.frames import Runs, labelled_frame, to_frame
+from lihr_utils.study.frames import Runs, curves, labelled_frame, to_frame
 from lihr_utils.study.gathering import GO_AHEAD, Gathering, Steps, make_missing
 from lihr_utils.study.origins import Origin, by_profile
 from lihr_utils.tasks.catalogue import TASKS
@@ -136,6 +136,10 @@ class Study:
         if asks:
             self._list("runs", frame, "id")
         return frame
+
+    def curves(self, runs: Runs) -> pd.DataFrame:
+        """Return every evaluation of these runs in long form, as `lihr_utils.curves` does."""
+        return curves(runs)
 
     def _look_up(self, config: RunConfig) -> Run:
         if (run := self._runs.get(run_id := config.run_id)) is None or not run.record:

@@ -24,8 +24,10 @@ def relabellings(table: Table, rng: np.random.Generator) -> Iterator[tuple[str, 
         for _ in range(MOST_PASSES):
             columns = _best_matches(known, turned(known), rows)
             earlier, rows = rows, _best_matches(known.T, turned(known).T, columns)
-            if (rows == earlier).all():
+            if (rows == earlier).all() or (rows == HOLE).all():
                 break
+        if (rows == HOLE).all():
+            continue
         if (new_columns := _only_matches(known, turned(known), rows)) is None:
             continue
         if (new_rows := _only_matches(known.T, turned(known).T, new_columns)) is not None:
