@@ -3,22 +3,29 @@
     .venv/bin/python benchmarks/large_models.py [--save benchmarks/large_models.json]
 
 It downloads DistilBERT and SmolLM2-135M, and takes about half an hour on one thread. Each estimator
-has a process of its own. It fails if one needs over 8 GB, or if the two disagree on λmax.
+has a process of its own. It fails if one needs over 8 GB, or if it is inaccurate: λmax is held to a
+second difference of the loss, and the spectrum to moments from direct products. Two made-up losses
+have a known λmax.
 """
 
 import argparse
 import json
+import math
 import resource
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from loky import ProcessPoolExecutor
+from torch import Tensor, nn
 
 import lihr_utils as lihr
+from lihr_utils.curvature.estimate import sign_probes
+from lihr_utils.curvature.vectors import dot
 from lihr_utils.runs.machine import describe_machine
 
 MODELS = {
@@ -26,17 +33,20 @@ MODELS = {
     "SmolLM2-135M": "HuggingFaceTB/SmolLM2-135M",
 }
 SENTENCES, LABELS = ["The film was long, but I liked it.", "It tries hard and it fails."], [1, 0]
-MOST_GB, AGREEMENT = 8.0, 1e-3
+KNOWN_TOPS = {"Spike": 1001, "One weight": 2}
+MOST_GB, AGREEMENT, MOMENTS = 8.0, 1e-3, 8
 
 
-def hessian(name: str) -> lihr.Hessian:
-    if name == "Spike":  # 500(w·u)² + ½‖w‖², whose λmax is 1,001
-        model, u = torch.nn.Linear(30_000_000, 1, bias=False), torch.full((30_000_000,), 3e7**-0.5)
+def problem(name: str) -> tuple[nn.Module, Callable[[Any, Any], Tensor], Any]:
+    """Return a model, its loss and one batch."""
+    if name == "Spike":  # 500(w·u)² + ½‖w‖² for a unit vector u
 
-        def loss_fn(model: Any, _: Any) -> torch.Tensor:
+        def loss_fn(model: Any, u: Tensor) -> Tensor:
             return 500 * (model.weight * u).sum() ** 2 + model.weight.square().sum() / 2
 
-        return lihr.Hessian(model, loss_fn, [(torch.ones(1),)])
+        return nn.Linear(30_000_000, 1, bias=False), loss_fn, torch.full((1, 30_000_000), 3e7**-0.5)
+    if name == "One weight":
+        return nn.Linear(67_000_000, 1, bias=False), lambda m, _: m.weight[0, 0] ** 2, torch.ones(1)
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODELS[name])
     if name == "DistilBERT":
         kind: Any = transformers.AutoModelForSequenceClassification
@@ -49,43 +59,74 @@ def hessian(name: str) -> lihr.Hessian:
         )
         batch["labels"] = batch["input_ids"]
     model = kind.from_pretrained(MODELS[name], dtype=torch.float32)
-    return lihr.Hessian(model, lambda model, batch: model(**batch).loss, [batch])
+    return model.eval(), lambda model, batch: model(**batch).loss, batch
 
 
-def measure(name: str, estimator: str, probes: int) -> dict[str, Any]:
+@torch.no_grad()
+def second_difference(model: nn.Module, loss: Callable[[], Tensor], u: Tensor, top: float) -> float:
+    """Return the loss's curvature along the unit vector u, in float64 and without autograd."""
+    weights = nn.utils.parameters_to_vector(model.double().parameters())
+    middle = float(loss())
+    step, sides = math.sqrt(1e-3 * middle / top), 0.0
+    for sign in (1, -1):
+        nn.utils.vector_to_parameters(weights.add(u, alpha=sign * step), model.parameters())
+        sides += float(loss())
+    return (sides - 2 * middle) / step**2
+
+
+def moment_error(H: lihr.Hessian, spectrum: lihr.Spectrum) -> float:
+    """Return the worst relative error in the spectrum's moments, against vᵀHᵏv on its probes."""
+    probes, scale = spectrum.trace.samples, float(spectrum.nodes.abs().max())
+    direct = torch.zeros(MOMENTS, dtype=torch.float64)
+    for v in sign_probes(H, probes, seed=0):
+        for k in range(0, MOMENTS, 2):
+            before, v = v, (H @ v).div_(scale)
+            direct[k : k + 2] += torch.tensor([dot(before, v), dot(v, v)]) / (probes * len(v))
+    powers = (spectrum.nodes / scale) ** torch.arange(1, MOMENTS + 1)[:, None]
+    return float((powers @ spectrum.weights / direct - 1).abs().max())
+
+
+def measure(name: str, estimator: str) -> dict[str, Any]:
     torch.set_num_threads(1)
-    H, start = hessian(name), time.process_time()
+    torch.manual_seed(0)
+    model, loss_fn, batch = problem(name)
+    H, start = lihr.Hessian(model, loss_fn, [batch]), time.process_time()
+    found = getattr(lihr, estimator)(H)
+    seconds, peak = time.process_time() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     if estimator == "slq":
-        spectrum = lihr.slq(H, probes=probes)
-        top, residual = spectrum.nodes[-1], spectrum.residuals[-1]
+        top, residual = float(found.nodes[-1]), found.residuals[-1]
+        error = moment_error(H, found)
     else:
-        pairs = lihr.top_eigenvalues(H)
-        top, residual = pairs.values[0], pairs.residuals[0]
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        top, residual, u = float(found.values[0]), found.residuals[0], found.vectors[:, 0]
+        truth = KNOWN_TOPS.get(name) or second_difference(
+            model, lambda: loss_fn(model, batch), u, top
+        )
+        error = abs(top / truth - 1)
     return {
         "weights": H.shape[0],
-        "top": round(float(top), 3),
+        "top": float(f"{top:.7g}"),
         "residual": float(f"{residual:.2g}"),
-        "cpu_seconds": round(time.process_time() - start, 1),
+        "relative_error": float(f"{error:.2g}"),
+        "cpu_seconds": round(seconds, 1),
         "peak_gb": round(peak * (1 if sys.platform == "darwin" else 1024) / 1e9, 2),
-        **({"probes": probes} if estimator == "slq" else {}),
     }
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--save", type=Path, help="add the measurements to this JSON file")
-    parser.add_argument("--only", nargs="+", choices=["Spike", *MODELS], help="these models alone")
-    parser.add_argument("--probes", type=int, default=4, help="slq's; they run one after another")
+    names = [*KNOWN_TOPS, *MODELS]
+    parser.add_argument("--only", nargs="+", choices=names, default=names, help="these alone")
     options, missed = parser.parse_args(), False
     record = json.loads(options.save.read_text()) if options.save and options.save.exists() else {}
-    for name in options.only or ["Spike", *MODELS]:
+    for name in options.only:
         rows = {}
         for estimator in ("top_eigenvalues", "slq"):
             with ProcessPoolExecutor(1) as process:
-                rows[estimator] = process.submit(measure, name, estimator, options.probes).result()
+                rows[estimator] = process.submit(measure, name, estimator).result()
             print(name, estimator, rows[estimator], flush=True)
         missed |= max(row["peak_gb"] for row in rows.values()) > MOST_GB
+        missed |= max(row["relative_error"] for row in rows.values()) > AGREEMENT
         missed |= abs(rows["slq"]["top"] / rows["top_eigenvalues"]["top"] - 1) > AGREEMENT
         record[name] = rows | {"machine": describe_machine(torch.device("cpu"), True)}
         if options.save:
