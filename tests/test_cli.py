@@ -169,6 +169,14 @@ def test_a_warning_in_a_notebook_reaches_the_terminal(tmp_path, capsys):
     assert capsys.readouterr().err.count("Warning: damaged") == 1
 
 
+@pytest.mark.timeout(180)
+def test_a_notebook_full_of_controls_comes_to_its_end(tmp_path):
+    header = SOURCES[0].read_text(encoding="utf-8").split("# %%")[0]
+    control = "# %%\nfrom ipywidgets import interact\ninteract(lambda n: 'a' * n, n=50_000)\n"
+    (source := tmp_path / "99_controls.py").write_text(f"{header}{control * 60}# %%\n6 * 7")
+    assert '"42"' in execute(source, tmp_path, {}).read_text()
+
+
 def test_ctrl_c_ends_the_kernel_and_its_workers(tmp_path):
     arguments = ["run", "--profile", "smoke", "--device", "cpu", "--results", tmp_path]
     arguments += ["--only", "01", "-p", "max_steps", "1e6", "-p", "fixed_budget", "true"]

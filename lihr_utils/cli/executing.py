@@ -11,11 +11,13 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import jupytext
 import nbformat
 import papermill
 from nbclient.exceptions import DeadKernelError
+from nbclient.output_widget import OutputWidget
 from traitlets.config import Config
 
 from lihr_utils.cli.sources import NotebookError
@@ -42,7 +44,10 @@ def execute(source: Path, folder: Path, parameters: Mapping[str, Any]) -> Path:
         cause = None
         try:
             number = changed_environment({NOTEBOOK_NUMBER: source.stem[:2]})
-            with _this_interpreter_as_kernel(Path(name)), number:
+            # nbclient tells the kernel what a widget shows over the socket on which it awaits a
+            # cell's end, and may then miss that end for ever (its issue 312). No cell needs it.
+            silent_widgets = mock.patch.object(OutputWidget, "sync_state")
+            with _this_interpreter_as_kernel(Path(name)), number, silent_widgets:
                 papermill.execute_notebook(
                     given,
                     executed,
@@ -50,6 +55,7 @@ def execute(source: Path, folder: Path, parameters: Mapping[str, Any]) -> Path:
                     kernel_name=KERNEL,
                     progress_bar=False,
                     start_timeout=300,
+                    iopub_timeout=300,  # a busy machine may take longer than the default 4 s
                     config=_private_sockets(Path(name)),
                 )
         except papermill.PapermillExecutionError as error:
