@@ -29,11 +29,13 @@ if TYPE_CHECKING:
     from lihr_utils.study import experiments
     from lihr_utils.study.accuracies import accuracies, answers
     from lihr_utils.study.arms import Arm
+    from lihr_utils.study.checkpoints import sharpness_study
     from lihr_utils.study.comparing import compare
     from lihr_utils.study.correlation import kendall
     from lihr_utils.study.frames import curves, to_frame
     from lihr_utils.study.paper import paper_table
     from lihr_utils.study.plots import plot_curves, plot_steps
+    from lihr_utils.study.ranking import SharpnessStudy
     from lihr_utils.study.schematic import plot_schematic
     from lihr_utils.study.study import Study
     from lihr_utils.study.summary import summarize
@@ -45,6 +47,7 @@ __all__ = [
     "LIHRTrainer",
     "Run",
     "RunConfig",
+    "SharpnessStudy",
     "Spectrum",
     "Study",
     "Subject",
@@ -75,6 +78,7 @@ __all__ = [
     "plot_schematic",
     "plot_steps",
     "positive_form",
+    "sharpness_study",
     "slq",
     "summarize",
     "sweep",
@@ -90,6 +94,7 @@ __all__ = [
 _LAZY = {
     "LIHRTrainer": "standalone.hf_trainer",
     "Arm": "study.arms",
+    "SharpnessStudy": "study.ranking",
     "Study": "study.study",
     "accuracies": "study.accuracies",
     "answers": "study.accuracies",
@@ -101,6 +106,7 @@ _LAZY = {
     "plot_curves": "study.plots",
     "plot_schematic": "study.schematic",
     "plot_steps": "study.plots",
+    "sharpness_study": "study.checkpoints",
     "summarize": "study.summary",
     "to_frame": "study.frames",
 }
