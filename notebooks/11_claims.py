@@ -51,6 +51,8 @@ fresh_since = 0.0  # runs finished before this POSIX time are trained again
 backend = "local"  # or stack, gpus, slurm: see docs/scaling.md
 
 # %%
+import re
+
 import matplotlib.pyplot as plt
 import pandas as pd
 
@@ -163,15 +165,26 @@ def in_words(rows: pd.DataFrame) -> pd.Series:
     return rows["verdict"] + (" (" + detail + ")").fillna("")
 
 
+def said_once(rows: pd.DataFrame) -> list[str]:
+    """Each row's reasons, where one that an earlier row has given becomes a pointer to it."""
+    first, cells = {}, []
+    for claim, reason in zip(rows["claim"], rows["reason"].fillna(""), strict=True):
+        sentences = re.split(r"(?<=\.) ", reason) if reason else []
+        new = [each for each in sentences if first.setdefault(each, claim) == claim]
+        earlier = dict.fromkeys(first[each] for each in sentences if each not in new)
+        cells.append(" ".join(new + [f"See {', '.join(earlier)}."] * bool(earlier)) or None)
+    return cells
+
+
 def show(name: str, rows: pd.DataFrame, caption: str, **beside: pd.Series) -> None:
     shown = {
         "Claim": rows["claim"] + ". " + rows["quantity"],
         "Verdict": in_words(rows) + ", at " + rows["profile"],
         "Ours": rows["text"],
-        "Paper": rows["paper_text"],
+        "Held to": rows["paper_text"],
         **beside,
-        "Its text": rows["says"],
-        "Why": rows["reason"],
+        "Claimed": rows["says"],
+        "Why": said_once(rows),
     }
     study.table(name, rows, caption, origin, pd.DataFrame(shown))
 
@@ -214,6 +227,7 @@ by_task("abstract_out_of_domain", "L10", "our lifted group", "Ours, lifted", cap
 # %% [markdown]
 # ## Steps to grok
 #
+# Each claim is *held to* the paper's figure or, where it gives none that can be met exactly, to a range of our own.
 # "A against B" is the share of B's steps that A saves. [Notebook 2](02_lihr_training.ipynb) has the runs, and
 # [notebook 1](01_grokking_baselines.ipynb) explains the baselines. GrokTransfer's steps leave out those of its small first model.
 

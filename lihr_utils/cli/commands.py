@@ -193,7 +193,8 @@ def _execute_all(sources: list[Path], folders: Folders, parameters: dict[str, An
     at_once = min(parameters.get("workers") or len(sources), len(sources), loky.cpu_count())
     if not parameters["train"] and at_once > 1 and can_run_side_by_side():
         print(f"Drawing {len(sources)} notebooks of {folders.home.name}, side by side.", flush=True)
-        with closing(side_by_side(run, sources, at_once)) as endings:
+        # The later notebooks are the longer ones, and would leave a core idle at the end.
+        with closing(side_by_side(run, sources[::-1], at_once)) as endings:
             for source, printed, seconds in endings:
                 announce(source, f"took {duration(seconds)}")
                 print(printed, end="", file=sys.stderr, flush=True)

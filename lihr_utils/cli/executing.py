@@ -47,7 +47,8 @@ def execute(source: Path, folder: Path, parameters: Mapping[str, Any]) -> Path:
             # nbclient tells the kernel what a widget shows over the socket on which it awaits a
             # cell's end, and may then miss that end for ever (its issue 312). No cell needs it.
             silent_widgets = mock.patch.object(OutputWidget, "sync_state")
-            with _this_interpreter_as_kernel(Path(name)), number, silent_widgets:
+            kernel = _this_interpreter_as_kernel(Path(name), parameters.get("train") is False)
+            with kernel, number, silent_widgets:
                 papermill.execute_notebook(
                     given,
                     executed,
@@ -79,10 +80,12 @@ def execute(source: Path, folder: Path, parameters: Mapping[str, Any]) -> Path:
 
 
 @contextmanager
-def _this_interpreter_as_kernel(folder: Path) -> Iterator[None]:
+def _this_interpreter_as_kernel(folder: Path, only_draws: bool) -> Iterator[None]:
     """The user's `python3` kernel may belong to another environment."""
+    # Collecting garbage takes an eighth of a redraw, which has no large tensors to free.
+    seldom = ["--IPKernelApp.code_to_run=__import__('gc').set_threshold(100_000)"] * only_draws
     spec = {
-        "argv": [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"],
+        "argv": [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}", *seldom],
         "display_name": KERNEL,
         "language": "python",
     }

@@ -135,8 +135,9 @@ def _leaked_share(task: Task, transform_fingerprint: str) -> float:
 def curves(runs: Runs) -> pd.DataFrame:
     """Return every evaluation in long form: `step`, `split`, `loss`, `accuracy`, `weight_norm`.
 
-    `split` is "train" or "test". Each row also has your own metrics, and its run's columns. A run
-    that is not stored has no rows. To see every seed, give seaborn `units="seed", estimator=None`.
+    `split` is "train" or "test". Each row also has your own metrics, and its run's columns; a
+    metric named after a setting, such as "lr", takes that column. A run that is not stored has no
+    rows. To see every seed, give seaborn `units="seed", estimator=None`.
     """
     frame = to_frame(runs).reset_index(drop=True)
     own = sorted({name for run in frame["run"] for name in own_columns(run._curve)})

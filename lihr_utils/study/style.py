@@ -27,7 +27,7 @@ COLOURS = {
     "lihr_rand": "#CC6677",
     "lihr_max": "#882255",
 }
-OTHER_COLOUR = "#0077BB"  # a user's own method, which is drawn beside LIHR
+OTHER_COLOUR = "#DDAA33"  # a user's own method, which is drawn beside LIHR
 # LIHR's two controls, from Tol's "vibrant" scheme: they must stand out beside LIHR itself.
 NOISE_ALONE, RANDOM_PARTNERS = "#33BBEE", "#0077BB"
 SPARE_COLOURS = ["#EE7733", "#009988", "#AA4499", "#CC3311", "#6699CC", "#997700", "#EE3377"]

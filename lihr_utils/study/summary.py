@@ -28,7 +28,8 @@ def summarize(
     for name in {column, *by} - set(frame.columns):
         raise unknown_name("column", name, map(str, frame.columns))
     rows = []
-    for keys, group in frame.groupby(by, sort=False, dropna=False):
+    needed = frame.columns.intersection([column, *by, "status", "steps"])  # for speed
+    for keys, group in frame[needed].groupby(by, sort=False, dropna=False):
         values = group[column].astype(float)
         mean, std = values.mean(skipna=False), values.std(skipna=False)
         if math.isnan(mean):

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 import numpy as np
-from scipy.sparse import csr_array
 
 from lihr_utils.symmetries.table import HOLE, Table
 
@@ -38,14 +37,8 @@ def relabellings(table: Table, rng: np.random.Generator) -> Iterator[tuple[str, 
 def _compare(one: np.ndarray, other: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For each column of either table, count the matched rows in which labels agree and differ."""
     one, other = one[rows != HOLE], other[rows[rows != HOLE]]
-    labels = max(one.max(initial=0), other.max(initial=0)) + 1
-
-    def marks(part: np.ndarray) -> csr_array:
-        column, row = np.nonzero(part.T != HOLE)
-        where = column, row * labels + part[row, column]
-        return csr_array((np.ones(len(row)), where), (part.shape[1], len(part) * labels))
-
-    agree = (marks(one) @ marks(other).T).toarray()
+    equal = one.astype(np.int32)[:, :, None] == other.astype(np.int32)[:, None, :]
+    agree = equal.sum(axis=0, dtype=np.int16) - (one == HOLE).T.astype(float) @ (other == HOLE)
     return agree, (one != HOLE).T.astype(float) @ (other != HOLE) - agree
 
 
