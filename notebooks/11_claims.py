@@ -165,14 +165,14 @@ def in_words(rows: pd.DataFrame) -> pd.Series:
     return rows["verdict"] + (" (" + detail + ")").fillna("")
 
 
-def said_once(rows: pd.DataFrame) -> list[str]:
+def said_once(names: list[str], reasons: pd.Series) -> list[str | None]:
     """Each row's reasons, where one that an earlier row has given becomes a pointer to it."""
     first, cells = {}, []
-    for claim, reason in zip(rows["claim"], rows["reason"].fillna(""), strict=True):
+    for name, reason in zip(names, reasons.fillna(""), strict=True):
         sentences = re.split(r"(?<=\.) ", reason) if reason else []
-        new = [each for each in sentences if first.setdefault(each, claim) == claim]
+        new = [each for each in sentences if first.setdefault(each, name) == name]
         earlier = dict.fromkeys(first[each] for each in sentences if each not in new)
-        cells.append(" ".join(new + [f"See {', '.join(earlier)}."] * bool(earlier)) or None)
+        cells.append(" ".join(new + [f"As for {' and '.join(earlier)}."] * bool(earlier)) or None)
     return cells
 
 
@@ -184,7 +184,7 @@ def show(name: str, rows: pd.DataFrame, caption: str, **beside: pd.Series) -> No
         "Held to": rows["paper_text"],
         **beside,
         "Claimed": rows["says"],
-        "Why": said_once(rows),
+        "Why": said_once(list(rows["claim"]), rows["reason"]),
     }
     study.table(name, rows, caption, origin, pd.DataFrame(shown))
 
@@ -196,13 +196,14 @@ def by_task(name: str, claim: str, reading: str, heading: str, caption: str) -> 
     own = own.sort_values("decides", kind="stable").reset_index()  # the mean comes last
     other = own[["task", "profile"]].merge(rows[rows["reading"] == reading], how="left")
     tasks = own["task"].str.removeprefix("text_")
+    titles = [TITLES.get(task, task.replace("_", " ").capitalize()) for task in tasks]
     shown = {
-        "Task": [TITLES.get(task, task.replace("_", " ").capitalize()) for task in tasks],
+        "Task": titles,
         "Verdict": in_words(own) + ", at " + own["profile"],
         "Ours": own["text"],
         "Paper": own["paper_text"],
         heading: other["text"],
-        "Why": own["reason"],
+        "Why": said_once([title.lower() for title in titles], own["reason"]),
     }
     study.table(name, rows, caption, origin, pd.DataFrame(shown))
 

@@ -125,8 +125,9 @@ figure, panels = plt.subplots(1, 2, figsize=(9, 3), layout="constrained")
 names = {"order": "symmetries found", "lookup": "held-out accuracy of the lookup"}
 for ax, (column, name) in zip(panels, names.items(), strict=True):
     sns.stripplot(searches, x="fraction", y=column, hue="seed", dodge=True, jitter=False,
-                  palette="colorblind", legend=ax is panels[0], ax=ax)  # fmt: skip
+                  palette="colorblind", legend=ax is panels[1], ax=ax)  # fmt: skip
     ax.set(xlabel="share of the pairs in training", ylabel=name)
+sns.move_legend(panels[1], "center left", bbox_to_anchor=(1, 0.5))
 origin = f"modulo {p}; seeds {', '.join(map(str, seeds))}; no run"
 alt = "The number of symmetries found, and the lookup's accuracy, against the training share."
 study.figure("symmetries_by_fraction", figure, origin, alt=alt)
