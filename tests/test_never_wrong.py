@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils import parametrizations
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
 import lihr_utils as lihr
@@ -47,6 +48,10 @@ LAYERS = {
     "grouped": lambda: nn.Conv1d(4, 4, 3, padding=1, groups=2, padding_mode="reflect"),
     "transposed": lambda: nn.ConvTranspose1d(4, 4, 3, padding=1),
     "layer_norm": lambda: nn.LayerNorm(4),
+    "layer_norm, bare": lambda: nn.LayerNorm(4, eps=0.1, elementwise_affine=False),
+    "layer_norm, no bias": lambda: nn.LayerNorm(4, bias=False),
+    "layer_norm, two axes": lambda: nn.LayerNorm((4, 4)),
+    "gelu by tanh": lambda: nn.GELU("tanh"),
     "rms_norm": lambda: nn.RMSNorm(4),
     "group_norm": lambda: nn.GroupNorm(2, 4),
     "batch_norm": lambda: nn.BatchNorm1d(4),
@@ -65,6 +70,9 @@ def assert_agrees_with_differences(names, seed, device="cpu"):
     torch.manual_seed(seed)
     layers = nn.Linear(4, 4), *(LAYERS[name]() for name in names), nn.Flatten(), nn.Linear(16, 3)
     model = nn.Sequential(*layers).double()
+    for norm in (layer for layer in model.modules() if isinstance(layer, nn.LayerNorm)):
+        for weight in norm.parameters():  # ones and zeros would hide a missing factor
+            nn.init.normal_(weight)
     batch = torch.randn(5, 4, 4).double(), torch.randint(3, (5,))
     v = torch.randn(sum(weight.numel() for weight in model.parameters())).double()
     expected = product_by_differences(model, cross_entropy, batch, v)
@@ -84,8 +92,39 @@ def test_each_layer_agrees_with_finite_differences(name):
     assert_agrees_with_differences([name], 0)
 
 
-def test_weight_norm_is_right_on_any_device(device):
-    assert_agrees_with_differences(["weight_norm"], 0, device)
+def test_the_layers_with_derivatives_of_our_own_are_right_on_any_device(device):
+    assert_agrees_with_differences(["weight_norm", "layer_norm", "GELU"], 0, device)
+
+
+def checkpointed(model, batch):
+    return F.cross_entropy(checkpoint(model, batch[0], use_reentrant=False), batch[1])
+
+
+def with_a_gradient_penalty(model, batch):
+    x = batch[0].clone().requires_grad_()
+    (slope,) = torch.autograd.grad(
+        loss := cross_entropy(model, (x, batch[1])), x, create_graph=True
+    )
+    return loss + 100 * slope.square().sum()
+
+
+@pytest.mark.parametrize(
+    ("name", "loss_fn"),
+    [("GELU", checkpointed), ("layer_norm", checkpointed), ("GELU", with_a_gradient_penalty)],
+)
+def test_those_layers_under_checkpointing_and_a_third_derivative(name, loss_fn):
+    batch = data()[0].double(), data()[1]
+    model = nn.Sequential(nn.Linear(4, 4), LAYERS[name](), nn.Linear(4, 3)).double()
+    H = lihr.Hessian(model, loss_fn, [batch])
+    expected = product_by_differences(model, loss_fn, batch, v := torch.randn_like(H.weights()))
+    assert (H @ v - expected).norm() < 1e-5 * expected.norm()
+
+
+@pytest.mark.parametrize("block", ["*", "0.bias"])
+def test_torchs_wrong_third_derivative_of_layer_norm_is_refused(block):
+    batch, model = data(), nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4), nn.Linear(4, 3))
+    with pytest.raises(ValueError, match="not symmetric"):
+        lihr.trace(lihr.Hessian(model, with_a_gradient_penalty, [batch], parameters=block))
 
 
 def data(count=20):
@@ -120,8 +159,9 @@ class WrongSquare(torch.autograd.Function):
 
 def test_an_asymmetric_operator_is_refused_unless_the_check_is_waived():
     problem = nn.Linear(4, 3), lambda m, b: WrongSquare.apply(m(b[0])).mean(), [data()]
-    with pytest.raises(ValueError, match="not symmetric"):
-        lihr.slq(lihr.Hessian(*problem))
+    for tool in (lihr.slq, lihr.trace, lihr.layer_traces):
+        with pytest.raises(ValueError, match="not symmetric"):
+            tool(lihr.Hessian(*problem))
     with pytest.raises(ValueError, match="not symmetric"):
         lihr.invariant_trace(*problem, mix=lambda batch, _: batch)
     matrix = lihr.Hessian(*problem, check=False) @ torch.eye(15)

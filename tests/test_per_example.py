@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from torch.nn.utils import parametrizations
 
 import lihr_utils as lihr
-from lihr_utils.curvature import per_example
+from lihr_utils.curvature import hessian, per_example
 from lihr_utils.curvature.per_example import ExampleProbes
 from lihr_utils.models.transformer import Transformer
 
@@ -202,8 +202,49 @@ def test_a_later_batch_that_couples_its_examples_is_noticed():
     assert abs(estimate.value - dense_traces(H).sum()) < 4 * estimate.stderr
 
 
-def test_two_standard_errors_cover_the_truth_and_are_not_inflated():
-    H, seeds = problem("custom"), 150
+def confident(count=24, dtype=torch.float64):
+    """A classifier that is sure of most of its examples, and has seen them all."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(3, 8), nn.LayerNorm(8), nn.GELU(), nn.Linear(8, 3)).to(dtype)
+    x, optimizer = torch.randn(count, 3, dtype=dtype), torch.optim.Adam(model.parameters(), 0.05)
+    for _ in range(20):
+        optimizer.zero_grad()
+        cross_entropy(model, (x, x.argmax(1))).backward()
+        optimizer.step()
+    return lihr.Hessian(model, cross_entropy, [(x, x.argmax(1))])
+
+
+def test_the_noise_along_each_examples_gradient_is_taken_out(monkeypatch):
+    corrected = lihr.trace(H := confident(), 64)
+    assert abs(corrected.value - dense_traces(H).sum()) < 3 * corrected.stderr
+    monkeypatch.setattr(per_example, "FEWEST_PROBES_TO_CORRECT", math.inf)
+    assert corrected.stderr < lihr.trace(H, 64).stderr / 2
+
+
+def test_the_fewest_probes_that_are_corrected_have_no_bias():
+    H = confident(8)
+    errors = torch.tensor([lihr.trace(H, 4, seed).value for seed in range(200)])
+    errors -= dense_traces(H).sum()
+    assert abs(errors.mean()) < 3 * errors.std() / len(errors) ** 0.5
+
+
+@pytest.mark.parametrize(("probes", "products"), [(3, 3), (8, 9)])
+def test_a_sound_loss_pays_no_product_for_its_checks(probes, products, monkeypatch):
+    done = []
+    monkeypatch.setattr(hessian, "count_one", lambda: done.append(1))
+    lihr.trace(confident(dtype=torch.float32), probes)
+    assert len(done) == products
+
+
+def test_a_coupling_is_noticed_where_signs_alone_would_often_hide_it():
+    model, x = nn.Linear(1, 1, bias=False), torch.ones(2, 1)
+    H = lihr.Hessian(model, lambda m, b: m(*b).sum().square(), [(x,)])
+    assert [lihr.trace(H, 2, seed).value for seed in range(20)] == [8] * 20
+
+
+@pytest.mark.parametrize("make", [lambda: problem("custom"), confident])
+def test_two_standard_errors_cover_the_truth_and_are_not_inflated(make):
+    H, seeds = make(), 150
     estimates = [lihr.trace(H, 32, seed) for seed in range(seeds)]
     errors = torch.tensor([each.value for each in estimates]) - dense_traces(H).sum()
     stderrs = torch.tensor([each.stderr for each in estimates])

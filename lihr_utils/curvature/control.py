@@ -34,16 +34,21 @@ class Sketch:
 
 
 def corrected(weights: Sequence[float], samples: np.ndarray, excess: np.ndarray) -> np.ndarray:
-    """Subtract as much of the excess as helps. Shapes: (batches, probes).
+    """Subtract as much of the excess as helps. Shapes: (batches, probes)."""
+    return samples - amounts(weights, samples, excess) * excess
 
-    The sketched batch may be unlike the others, so the amount is fitted by least squares. Each
-    probe's is fitted on the other probes, which keeps the estimate unbiased.
+
+def amounts(weights: Sequence[float], samples: np.ndarray, excess: np.ndarray) -> np.ndarray:
+    """Fit by least squares how much of its excess each probe should lose.
+
+    The sketch may be unlike the Hessian that is probed. Each probe's amount is fitted on the other
+    probes, which keeps the estimate unbiased.
     """
     shares, probes = np.square(weights), samples.shape[1]
     # One heavy batch among light ones counts as one batch.
     batches = round(shares.sum() ** 2 / np.square(shares).sum())
     if batches * (probes - 2) < FEWEST_DEGREES_OF_FREEDOM:
-        return samples
+        return np.zeros(probes)
     s, e = (x - x.mean(axis=1, keepdims=True) for x in (samples, excess))
 
     def without_each_probe(products: np.ndarray) -> np.ndarray:
@@ -51,4 +56,4 @@ def corrected(weights: Sequence[float], samples: np.ndarray, excess: np.ndarray)
 
     covariance, variance = without_each_probe(s * e), without_each_probe(e * e)
     amount = np.divide(covariance, variance, out=np.zeros(probes), where=variance > 0)
-    return samples - amount.clip(0, LARGEST_COEFFICIENT) * excess
+    return amount.clip(0, LARGEST_COEFFICIENT)

@@ -91,12 +91,14 @@ class Hessian:
     ) -> Weighted:
         """Return each batch's weight and `work(index, product)`, with one graph alive at a time.
 
-        A result of `shortcut(index, batch)` that is not None stands in for the work's.
+        A result of `shortcut(index, batch)` that is not None stands in for the work's. On a list of
+        batches, a shortcut must see to the check.
         """
         parts = []
-        with self._evaluating():
+        with self._evaluating(check=shortcut is None or not self._batch_count):
             for index, (weight, batch) in enumerate(self._objective.weighted_batches()):
                 if shortcut is None or (result := shortcut(index, batch)) is None:
+                    self._check_once()
                     result = work(index, self._product_on(batch))
                 parts.append((weight, result))
         return parts
@@ -122,16 +124,20 @@ class Hessian:
         return [running.div_(total) for running in sums]
 
     @contextmanager
-    def _evaluating(self) -> Iterator[None]:
+    def _evaluating(self, check: bool = True) -> Iterator[None]:
         advice = "Choose a block of it with parameters=."
         require_room(VECTORS_IN_A_PRODUCT, self.shape[0] * self.dtype.itemsize, self.device, advice)
         with self._objective.evaluating():
-            if self._unchecked:
-                # A list is the same on each pass, so its first batch can speak for it.
-                first = [next(self._objective.weighted_batches())] if self._batch_count else None
-                self._check_on(first)
-                self._unchecked = False
+            if check:
+                self._check_once()
             yield
+
+    def _check_once(self) -> None:
+        if self._unchecked:
+            # A list is the same on each pass, so its first batch can speak for it.
+            first = [next(self._objective.weighted_batches())] if self._batch_count else None
+            self._check_on(first)
+            self._unchecked = False
 
     def _check_on(self, batches: Weighted | None) -> None:
         like = torch.zeros((), dtype=self.dtype, device=self.device).expand(self.shape[0])

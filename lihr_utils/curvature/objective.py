@@ -17,7 +17,9 @@ from lihr_utils.curvature.guards import (
     evaluating,
     has_weight_norm,
     refuse_cut_graph,
+    uses_in_graph,
 )
+from lihr_utils.curvature.kernels import quick_second_derivatives
 from lihr_utils.curvature.progress import showing
 
 LossFn = Callable[[Any, Any], Tensor]
@@ -85,9 +87,10 @@ class Objective:
                 "The loss does not depend on a trainable parameter. Does loss_fn detach it, or "
                 "run under torch.no_grad()?"
             )
-        gradient = torch.autograd.grad(
-            loss, inputs or self.parameters, create_graph=create_graph, allow_unused=True
-        )
+        with quick_second_derivatives(uses_in_graph([loss]) if create_graph else ()):
+            gradient = torch.autograd.grad(
+                loss, inputs or self.parameters, create_graph=create_graph, allow_unused=True
+            )
         if not self._graph_checked:
             refuse_cut_graph(loss, gradient)
             self._graph_checked = True

@@ -13,62 +13,131 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
+from lihr_utils.curvature.control import amounts
 from lihr_utils.curvature.estimate import probe_generator, signs
 from lihr_utils.curvature.guards import uses_in_graph
 from lihr_utils.curvature.hessian import Hessian, differentiated, finite
 from lihr_utils.curvature.sites import Site, Watching
 
 COUPLING_TOLERANCE = 1e-5
+FEWEST_PROBES_TO_CORRECT = 4
+Parts = Sequence[Tensor]
+Multiply = Callable[[Parts], Parts]
 
 
 class ExampleProbes:
     """Probes batch after batch, until one does not allow it. The later ones are then not tried.
 
     Parameters in different `layers` never share a probe, so that each layer has its own share.
+    The probes test for free what the Hessian's own check would, which runs only in case of `doubt`.
     """
 
     def __init__(self, H: Hessian, seed: int, layers: Mapping[Tensor, str] | None = None) -> None:
-        self.H, self.seed, self.layers, self.allowed = H, seed, layers or {}, True
+        self.H, self.seed, self.layers = H, seed, layers or {}
+        self.allowed, self.doubt, self.must_repeat = True, False, H._unchecked
 
     def forms(self, batch: Any, probes: int, stream: str) -> np.ndarray | None:
         """Return vᵀHv by probe and parameter, with a bias's share counted to its weight."""
         forms = self._forms(batch, probes, stream) if self.allowed else None
         self.allowed = forms is not None
+        if self.doubt:
+            self.H._check_once()
         return forms
 
     def _forms(self, batch: Any, probes: int, stream: str) -> np.ndarray | None:
         objective, generator = self.H._objective, probe_generator(self.H, self.seed, stream)
-        with Watching(objective.parameters) as watching:
-            loss = objective.loss(batch)
-        sites = _sole_paths(loss, watching.sites)
-        sites = [site for site in sites if len(set(map(self.layers.get, site.parameters))) == 1]
+        loss, sites = self._watch(batch)
         covered = {weight for site in sites for weight in site.parameters}
         # Where most weights are left over, the sketch does more for them.
         if 2 * sum(weight.numel() for weight in covered) < self.H.shape[0]:
             return None
         # The others get one probe for the whole batch, in the same pass.
         rest = [weight for weight in objective.parameters if weight not in covered]
+        self.doubt |= bool(rest)
         inputs = [*(site.output for site in sites), *rest]
-        multiply = differentiated(objective.gradient(loss, True, inputs), inputs)
+        gradient = objective.gradient(loss, True, inputs)
+        multiply = differentiated(gradient, inputs)
+        correcting = probes >= FEWEST_PROBES_TO_CORRECT
+        slopes = [
+            torch.zeros_like(site.output) if slope is None else slope.detach()
+            for site, slope in zip(sites, gradient, strict=False)
+        ]
 
-        def shares(probe: Sequence[Tensor], product: Sequence[Tensor]) -> Tensor:
-            return torch.stack(
-                [(v * p).sum().to(self.H.device) for v, p in zip(probe, product, strict=True)]
-            )
+        def sample(probe: Parts, product: Parts, scale: Any = 1.0) -> tuple[Any, ...]:
+            along = _dots(sites, probe, slopes) / scale if correcting else None
+            shared = zip(probe[len(sites) :], product[len(sites) :], strict=True)
+            own = _dots(sites, probe, product) / scale**2
+            return own, along, [(v * p).sum().item() for v, p in shared]
 
-        product = multiply(probe := [site.draw(generator) for site in sites])
-        if not _independent(sites, multiply, probe, product, generator):
+        if (first := self._test_coupling(sites, multiply, generator)) is None:
             return None
-        drawn = [] if rest else [shares(probe, product)]
-        while len(drawn) < probes:
+        samples = [] if rest else [sample(*each) for each in first[:probes]]
+        del first
+        while len(samples) < probes:
             probe = [site.draw(generator) for site in sites]
             probe += [signs(weight.shape, weight, generator) for weight in rest]
-            drawn.append(shares(probe, multiply(probe)))
+            samples.append(sample(probe, multiply(probe)))
+        own, along, shared = map(np.array, zip(*samples, strict=True))
+        if correcting:
+            own -= _noise_along_gradients(sites, multiply, slopes, finite(own), along)
         index = {weight: i for i, weight in enumerate(objective.parameters)}
         forms = np.zeros((probes, len(index)))
         owners = [*(site.parameters[0] for site in sites), *rest]
-        forms[:, [index[weight] for weight in owners]] = torch.stack(drawn).tolist()
+        forms[:, [index[weight] for weight in owners]] = np.hstack([own.sum(axis=2), shared])
         return finite(forms)
+
+    def _watch(self, batch: Any) -> tuple[Tensor, list[Site]]:
+        """Return the loss and its usable sites. The first loss is taken twice, and must repeat."""
+        objective = self.H._objective
+        before = objective.loss(batch).item() if self.must_repeat else None
+        with Watching(objective.parameters) as watching:
+            loss = objective.loss(batch)
+        self.doubt |= self.must_repeat and before != loss.item()
+        self.must_repeat = False
+        sites = _sole_paths(loss, watching.sites)
+        return loss, [s for s in sites if len(set(map(self.layers.get, s.parameters))) == 1]
+
+    def _test_coupling(
+        self, sites: list[Site], multiply: Multiply, generator: torch.Generator
+    ) -> list[tuple[Parts, Parts, Any]] | None:
+        """Return two probes, with their products and scales, unless the loss couples examples.
+
+        If it does not, and the Hessian is symmetric, uᵀ(Hv) = vᵀ(Hu) holds for each example alone.
+        Rounding can fail that test too, and then an exact one decides, for one more product.
+        """
+        count = sites[0].output.shape[sites[0].axis]
+        # With signs alone, the two sides could be equal by chance.
+        scale = 1 + torch.rand(count, generator=generator, device=generator.device)
+        u = [site.draw(generator) for site in sites]
+        v = [site.scaled(site.draw(generator), scale) for site in sites]
+        Hu, Hv = multiply(u), multiply(v)
+        forth, back = _dots(sites, u, Hv).sum(axis=0), _dots(sites, v, Hu).sum(axis=0)
+        if not np.linalg.norm(forth - back) < COUPLING_TOLERANCE * np.linalg.norm(forth):
+            self.doubt = True
+            if not _independent(sites, multiply, u, Hu, generator):
+                return None
+        return [(u, Hu, 1.0), (v, Hv, scale.cpu().double().numpy())]
+
+
+def _dots(sites: list[Site], ones: Parts, others: Parts) -> np.ndarray:
+    """Return inner products by site and example."""
+    parts = [dots.to(sites[0].output.device) for dots in map(Site.dots, sites, ones, others)]
+    return torch.stack(parts).cpu().double().numpy()
+
+
+def _noise_along_gradients(
+    sites: list[Site], multiply: Multiply, slopes: Parts, own: np.ndarray, along: np.ndarray
+) -> np.ndarray:
+    """Return a control variate for `own`, the forms by probe, site and example.
+
+    Where a classifier is sure of an example, its Hessian is close to a·ggᵀ, with g its gradient.
+    One product finds every example's a. And a·((gᵀv)² − ‖g‖²) has mean zero, whatever a is.
+    """
+    steps = list(map(Site.step, sites, slopes))
+    squares, bend = _dots(sites, steps, slopes), _dots(sites, steps, multiply(steps)).sum(axis=0)
+    a = np.divide(bend, squares.sum(axis=0) ** 2, out=0 * bend, where=squares.any(axis=0))
+    excess = a * (along * along.sum(axis=1, keepdims=True) - squares)
+    return amounts([1.0] * len(a), own.sum(axis=1).T, excess.sum(axis=1).T)[:, None, None] * excess
 
 
 def _sole_paths(loss: Tensor, sites: list[Site]) -> list[Site]:
@@ -95,9 +164,9 @@ def _source(node: Any, outputs: set[Any]) -> Any:
 
 def _independent(
     sites: list[Site],
-    multiply: Callable[[list[Tensor]], Sequence[Tensor]],
-    probe: list[Tensor],
-    product: Sequence[Tensor],
+    multiply: Multiply,
+    probe: Parts,
+    product: Parts,
     generator: torch.Generator,
 ) -> bool:
     """Scaling each example's probe must scale its product alike, and no other example's.
@@ -107,10 +176,7 @@ def _independent(
     count = probe[0].shape[sites[0].axis]
     order = torch.randperm(count, generator=generator, device=generator.device)
     scale = torch.ldexp(1.0 - 2 * (order % 2), order // 2 % 64)
-    scales = [scale.to(s.output).view(-1, *[1] * (s.output.ndim - s.axis - 1)) for s in sites]
-    scaled = multiply([v * s for v, s in zip(probe, scales, strict=True)])
-    gaps = (
-        torch.addcdiv(a, b, s, value=-1) for a, b, s in zip(product, scaled, scales, strict=True)
-    )
+    scaled = multiply([site.scaled(v, scale) for site, v in zip(sites, probe, strict=True)])
+    gaps = (a - s.scaled(b, 1 / scale) for s, a, b in zip(sites, product, scaled, strict=True))
     gap, size = (np.linalg.norm([x.norm().item() for x in parts]) for parts in (gaps, product))
     return bool(gap <= COUPLING_TOLERANCE * size)

@@ -4,6 +4,7 @@ Each is linear in its weights. So random signs in place of the weights change it
 whose covariance follows from the input. A site draws such a δy for each example on its own.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -20,12 +21,34 @@ JITTER = 1e-10
 
 @dataclass(frozen=True)
 class Site:
-    """An `output`, with the examples along `axis`, and the `parameters` that it stands for."""
+    """An `output`, with the examples along `axis`, and the `parameters` that it stands for.
+
+    `lift` is linear, and turns signs of the given `shape` into a δy.
+    """
 
     output: Tensor
     axis: int
     parameters: list[Tensor]
-    draw: Callable[[torch.Generator], Tensor]
+    shape: tuple[int, ...]
+    lift: Callable[[Tensor], Tensor]
+
+    def draw(self, generator: torch.Generator) -> Tensor:
+        return self.lift(signs(self.shape, self.output, generator))
+
+    def step(self, slope: Tensor) -> Tensor:
+        """Return the δy if each example moved weights of its own along its own gradient."""
+        zero = self.output.new_zeros(self.shape, requires_grad=True)
+        return self.lift(torch.autograd.grad(self.lift(zero), zero, slope)[0])
+
+    def dots(self, one: Tensor, other: Tensor) -> Tensor:
+        """Return the inner product of two δy, for each example."""
+        count = self.output.shape[self.axis]
+        product = (one * other).reshape(math.prod(one.shape[: self.axis]), count, -1)
+        return product.sum(dim=2).sum(dim=0)
+
+    def scaled(self, change: Tensor, scale: Tensor) -> Tensor:
+        """Multiply each example's part of a δy by its own number."""
+        return change * scale.to(change).view(-1, *[1] * (change.ndim - self.axis - 1))
 
 
 class Watching(TorchFunctionMode):
@@ -78,11 +101,11 @@ class Watching(TorchFunctionMode):
             return None
         shape[axis := sizes.index((1, self.examples))] = self.examples
 
-        def draw(generator: torch.Generator) -> Tensor:
-            first, *others = (signs(shape, y, generator) * factor for factor in own.values())
+        def lift(drawn: Tensor) -> Tensor:
+            first, *others = (z * factor for z, factor in zip(drawn, own.values(), strict=True))
             return sum(others, first).expand_as(y)
 
-        return Site(y, axis, list(own), draw)
+        return Site(y, axis, list(own), (len(own), *shape), lift)
 
     def _linear(self, y: Tensor, input: Tensor, weight: Tensor, bias: Any = None) -> Site | None:
         if weight not in self.selected:
@@ -92,7 +115,7 @@ class Watching(TorchFunctionMode):
         axis = y.shape.index(self.examples)
         own = [weight, bias] if bias in self.selected and bias.shape == y.shape[-1:] else [weight]
         rows = input.movedim(axis, 0).reshape(self.examples, -1, input.shape[-1])
-        return _by_rows(y, axis, own, _thin(F.pad(rows, (0, len(own) - 1), value=1.0)))
+        return _by_rows(y, axis, own, _thin(rows, len(own) - 1))
 
     def _embedding(
         self, y: Tensor, ids: Tensor, weight: Tensor, padding_idx: int | None, **more: Any
@@ -112,9 +135,9 @@ class Watching(TorchFunctionMode):
             return None
         own = [weight, bias] if bias in self.selected else [weight]
         rows = F.unfold(x, weight.shape[2:], dilation, padding, stride).mT
-        factor = _thin(F.pad(rows, (0, len(own) - 1), value=1.0)).to(y).mT
+        factor = _thin(rows, len(own) - 1).to(y).mT
         shape = (len(y), y.shape[1], factor.shape[1])
-        return Site(y, 0, own, lambda generator: (signs(shape, y, generator) @ factor).view_as(y))
+        return Site(y, 0, own, shape, lambda drawn: (drawn @ factor).view_as(y))
 
 
 _RULES: dict[Any, Callable[..., Site | None]] = {
@@ -130,14 +153,25 @@ _RULES: dict[Any, Callable[..., Site | None]] = {
 def _by_rows(y: Tensor, axis: int, own: list[Tensor], factor: Tensor) -> Site:
     factor, by_example = factor.to(y), y.movedim(axis, 0).shape
     shape = (len(factor), factor.shape[-1], y.shape[-1])
-    return Site(
-        y, axis, own, lambda g: (factor @ signs(shape, y, g)).view(by_example).movedim(0, axis)
-    )
+
+    def lift(drawn: Tensor) -> Tensor:
+        # A matrix product for each example is slow where each is of one number.
+        change = factor * drawn if shape[1] == 1 else factor @ drawn
+        return change.view(by_example).movedim(0, axis).contiguous()
+
+    return Site(y, axis, own, shape, lift)
 
 
-def _thin(rows: Tensor) -> Tensor:
-    """Return for each example's X an F with FFᵀ = XXᵀ, and no more columns than rows."""
-    return rows if rows.shape[1] >= rows.shape[2] else _root((rows := rows.double()) @ rows.mT)
+def _thin(rows: Tensor, biases: int) -> Tensor:
+    """Return for each example's X an F with FFᵀ = XXᵀ, and no more columns than rows.
+
+    A bias is a weight whose input is 1, so it adds a column of ones to X.
+    """
+    if rows.shape[1] >= rows.shape[2] + biases:
+        return F.pad(rows, (0, biases), value=1.0)
+    if rows.shape[1] == 1:
+        return (rows.square().sum(dim=2, keepdim=True) + biases).sqrt()
+    return _root((rows := rows.double()) @ rows.mT + biases)
 
 
 def _root(gram: Tensor) -> Tensor:
