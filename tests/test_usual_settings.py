@@ -4,11 +4,11 @@ import pytest
 import torch
 from helpers import assert_identical, sweep, tiny, train
 from torch.nn import functional as F
-from torch.optim.lr_scheduler import CosineAnnealingLR, LinearLR, SequentialLR
+from torch.optim.lr_scheduler import CosineAnnealingLR, ExponentialLR, LinearLR, SequentialLR
 
 import lihr_utils as lihr
 from lihr_utils.backends import open_backend
-from lihr_utils.methods.optimizers import OPTIMIZERS
+from lihr_utils.methods.optimizers import OPTIMIZERS, rate_factor
 from lihr_utils.runs.sweep import Plan
 from lihr_utils.runs.trainer import Trainer
 
@@ -18,6 +18,7 @@ DECAYS = {
     "constant": lambda optimizer: LinearLR(optimizer, 1, 1),
     "linear": lambda optimizer: LinearLR(optimizer, 1, 0, total_iters=8),
     "cosine": lambda optimizer: CosineAnnealingLR(optimizer, 8),
+    "halving": lambda optimizer: ExponentialLR(optimizer, 0.5 ** (1 / 50)),
 }
 
 
@@ -45,6 +46,12 @@ def test_a_run_equals_a_plain_loop_with_pytorchs_own_parts(name, schedule):
     torch.testing.assert_close(trainer.model.state_dict(), model.state_dict(), rtol=0, atol=1e-9)
 
 
+def test_halving_waits_for_its_step_and_ends_at_a_fiftieth():
+    settings = tiny(schedule="halving", halve_from=120, halve_every=20).settings
+    factors = [rate_factor(step, settings) for step in (0, 120, 130, 140, 220, 240, 10**7)]
+    assert factors == pytest.approx([1, 1, 0.5**0.5, 1 / 2, 1 / 32, 1 / 50, 1 / 50])
+
+
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 def test_a_warm_up_reaches_every_optimiser(optimizer):
     warming = train(tiny(optimizer=optimizer, lr=0.5, warmup_steps=4, max_steps=1))
@@ -56,11 +63,16 @@ def test_defaults_change_no_id_and_anything_else_does():
     usual = {"betas": [0.9, 0.98], "grad_clip": None, "warmup_steps": 0, "schedule": "Constant"}
     assert tiny(**usual, target_accuracy=0.99, metrics={}).run_id == tiny().run_id
     others = [{}, *CHANGES, {"schedule": "linear"}, {"target_accuracy": 1}, {"optimizer": "sgd"}]
+    others += [
+        {"schedule": "halving", **own} for own in ({}, {"halve_from": 9}, {"halve_every": 9})
+    ]
     assert len({tiny(**changes).run_id for changes in others}) == len(others)
 
 
-def test_a_schedule_is_not_continued_under_another_budget_but_a_warm_up_is(tmp_path):
-    for changes, continues in [({"schedule": "cosine"}, False), ({"warmup_steps": 15}, True)]:
+def test_a_run_is_continued_under_another_budget_unless_its_rate_ends_at_zero(tmp_path):
+    halving = {"schedule": "halving", "halve_from": 4, "halve_every": 3, "optimizer": "muon"}
+    cases = [({"schedule": "cosine"}, False), ({"warmup_steps": 15}, True), (halving, True)]
+    for changes, continues in cases:
         config = tiny(**changes)
         short = train(config.replace(max_steps=10), tmp_path)
         longer = train(config, tmp_path)
@@ -97,6 +109,7 @@ def test_a_stack_takes_only_runs_that_it_trains_exactly():
         ({"grad_clip": 0}, "grad_clip=0: must be a finite number above 0"),
         ({"schedule": "cos"}, "Did you mean 'cosine'"),
         ({"schedule": "linear", "warmup_steps": 20}, "must be below max_steps=20"),
+        ({"halve_every": 0}, "halve_every=0: must be a whole number from 1"),
         ({"target_accuracy": 99}, r"target_accuracy=99: must be a number in \(0, 1\]"),
         ({"batch_size": "all"}, "batch_size='all': must be .* or 'full'"),
     ],
@@ -109,5 +122,7 @@ def test_bad_values_are_named(settings, message):
 def test_a_setting_without_effect_is_named_and_changes_no_id():
     with pytest.warns(UserWarning, match="optimizer='sgd' ignores betas"):
         assert tiny(optimizer="sgd", betas=(0, 0)).run_id == tiny(optimizer="sgd").run_id
+    with pytest.warns(UserWarning, match="schedule='constant' ignores halve_from=120"):
+        assert tiny(halve_from=120).run_id == tiny().run_id
     with pytest.warns(UserWarning, match="fixed_budget=True ignores target_accuracy"):
         assert tiny(fixed_budget=True, target_accuracy=1).run_id == tiny(fixed_budget=True).run_id

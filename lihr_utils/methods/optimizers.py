@@ -1,7 +1,7 @@
 """The optimisers by name. Each is a list of stages that step in turn, after any gradient rule."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -113,15 +113,23 @@ OPTIMIZERS: dict[str, Callable[..., Stages]] = {
 }
 WITH_BETAS = ("adamw", "grokfast", "ortho_grad", "muon")
 
-SCHEDULES: dict[str, Callable[[float], float]] = {
-    "constant": lambda done: 1.0,
+TO_ZERO: dict[str, Callable[[float], float]] = {
     "linear": lambda done: 1 - done,
     "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
 }
+"""The schedules that end at `max_steps`, so that each budget is a run of its own."""
+SCHEDULES = ["constant", *TO_ZERO, "halving"]
+HALVING_FLOOR = 1 / 50
 
 
-def rate_factor(schedule: str, step: int, warmup_steps: int, max_steps: int) -> float:
+def rate_factor(step: int, settings: Mapping[str, Any]) -> float:
     """Return the share of the full rate for the update after `step` steps."""
-    if step < warmup_steps:
-        return (step + 1) / warmup_steps
-    return SCHEDULES[schedule]((step - warmup_steps) / (max_steps - warmup_steps or 1))
+    schedule, warmup = settings["schedule"], settings["warmup_steps"]
+    if step < warmup:
+        return (step + 1) / warmup
+    if schedule == "halving":
+        halvings = max(0, step - max(warmup, settings["halve_from"])) / settings["halve_every"]
+        return max(0.5**halvings, HALVING_FLOOR)
+    if schedule in TO_ZERO:
+        return TO_ZERO[schedule]((step - warmup) / (settings["max_steps"] - warmup))
+    return 1.0

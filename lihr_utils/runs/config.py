@@ -12,7 +12,7 @@ from pydantic import Field, PrivateAttr, ValidationInfo, field_validator, model_
 
 from lihr_utils.checks import known_name
 from lihr_utils.methods import METHODS, Method
-from lihr_utils.methods.optimizers import ADAM_BETAS, OPTIMIZERS, SCHEDULES, WITH_BETAS
+from lihr_utils.methods.optimizers import ADAM_BETAS, OPTIMIZERS, SCHEDULES, TO_ZERO, WITH_BETAS
 from lihr_utils.models.catalogue import BUILT_IN, SIZED_BY_SETTINGS, is_pretrained, read_model
 from lihr_utils.models.pretrained import is_folder, resolve_revision
 from lihr_utils.runs.curve import GROKKED
@@ -52,6 +52,7 @@ _NAMES: dict[str, Iterable[str]] = {
 _OWN_CODE = {"model": BUILT_IN, "method": list(METHODS), "optimizer": list(OPTIMIZERS)}
 """The settings that may be a user's function, and their built-in names."""
 _SIZES = ["width", "layers", "heads"]
+_HALVING = ["halve_from", "halve_every"]
 _LANGUAGE_SETTINGS = ["lora_rank", "lora_alpha", "gradient_checkpointing"]
 MODEL_SETTINGS = [*_SIZES, *_LANGUAGE_SETTINGS, "init_std", "revision"]
 _NOT_IN_THE_ID = ["max_steps", "checkpoint_every", "keep_weights"]
@@ -124,6 +125,8 @@ class RunConfig(Settings):
     grad_clip: float | None = above_zero(None)
     warmup_steps: int = whole(0, 0, 10_000_000)
     schedule: str = "constant"
+    halve_from: int = whole(0, 0, 10_000_000)
+    halve_every: int = whole(50, 1, 10_000_000)
     batch_size: Annotated[int, Field(ge=1, le=65_536)] | Literal["full"] = Field(
         512, description="a whole number from 1 to 65,536, or 'full'"
     )
@@ -183,7 +186,7 @@ class RunConfig(Settings):
             size -= validation_size(size, self.validation_fraction)
         if self.method == "grok_transfer" and size < 2:
             raise ValueError("grok_transfer needs two training inputs, to cut a validation split.")
-        if self.schedule != "constant" and self.warmup_steps >= self.max_steps:
+        if self.schedule in TO_ZERO and self.warmup_steps >= self.max_steps:
             raise ValueError(
                 f"warmup_steps={self.warmup_steps}: must be below max_steps={self.max_steps}, at "
                 f"which a {self.schedule} schedule ends."
@@ -301,6 +304,8 @@ class RunConfig(Settings):
             unused.setdefault(f"optimizer={self._named('optimizer')!r}", {})["betas"] = ADAM_BETAS
         if callable(self.method):
             unused[f"method={self._named('method')!r}"]["micro_batch_size"] = None
+        if self.schedule != "halving":
+            unused[f"schedule={self.schedule!r}"] = {n: fields[n].default for n in _HALVING}
         if self.fixed_budget:
             unused["fixed_budget=True"] = {"target_accuracy": GROKKED}
         for owner, harmless in unused.items():
@@ -323,6 +328,7 @@ class RunConfig(Settings):
         method = self._preset
         given = {name: value for name, value in self if value is not None}
         unused = {*METHOD_SETTINGS, *MODEL_SETTINGS} - {*model_settings(self.model)}
+        unused |= set() if self.schedule == "halving" else {*_HALVING}
         used = {name: value for name, value in given.items() if name not in unused}
         used |= {name: given.get(name, default) for name, default in method.defaults.items()}
         used |= method.fixed
@@ -355,14 +361,14 @@ class RunConfig(Settings):
 
     @property
     def trajectory_id(self) -> str:
-        """Names the sequence of weights. Under a constant rate, all budgets of a run share it."""
+        """Names the sequence of weights. All budgets share it, unless the rate ends at 0."""
         method = self._preset
         defaults = {name: field.default for name, field in type(self).model_fields.items()}
         defaults |= {**method.defaults, **method.fixed, "task": None, "method": None}
         identity = {k: v for k, v in self.settings.items() if v != defaults.get(k)}
         for name in _NOT_IN_THE_ID:
             identity.pop(name, None)
-        if self.schedule != "constant":
+        if self.schedule in TO_ZERO:
             identity["max_steps"] = self.max_steps
         if is_pretrained(self.model) and is_folder(identity["model"]):
             identity["model"] = "folder"  # its revision says what is in it, wherever it lies

@@ -9,6 +9,7 @@ import torch
 from filelock import Timeout
 
 from lihr_utils.files import write_atomically
+from lihr_utils.methods.optimizers import TO_ZERO
 from lihr_utils.models.answers import stored_weights
 from lihr_utils.models.language import LanguageModel
 from lihr_utils.runs.building import architecture
@@ -155,7 +156,7 @@ class StoredTraining:
     def finish(self) -> None:
         trainer = self.trainer
         keep = self.config.keep_weights
-        could_go_on = keep and self.config.schedule == "constant"
+        could_go_on = keep and self.config.schedule not in TO_ZERO
         could_go_on &= trainer.step < own_stop(trainer.curve, trainer.settings)
         fields = {
             "id": self.config.run_id,

@@ -126,8 +126,7 @@ class Trainer:
             yield
 
     def _set_rates(self) -> None:
-        config = self.config
-        factor = rate_factor(config.schedule, self.step, config.warmup_steps, config.max_steps)
+        factor = rate_factor(self.step, self.settings)
         for group, full in zip(self._groups(), self._full_rates, strict=True):
             if full is None:
                 raise ValueError("A warm-up or schedule needs an optimiser with an 'lr'.")
