@@ -17,6 +17,7 @@ import sys
 import time
 import warnings
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +33,7 @@ from lihr_utils.profiles import load_profile
 from lihr_utils.runs.machine import describe_machine
 
 EXAMPLES, PRODUCTS, LANCZOS_STEPS, CHUNKS = 1024, (48, 99), 48, (256, 128, 64)
-PILOT, FEWEST_PROBES = 24, 3
+PILOT, FEWEST_PROBES, ROUNDS = 24, 3, 5
 TRACE_TARGET, SLQ_TARGET = 16.0, 1.0
 
 
@@ -93,38 +94,40 @@ class Libraries:
 
 def compare_traces(libraries: Libraries, products: int) -> dict[str, Any]:
     """Give each rival so many products, then time `trace` to the best one's standard error."""
-    samples, seconds = timed(lambda: libraries.pyhessian().trace(products, tol=-math.inf))
-    plain_stderr = statistics.stdev(samples) / math.sqrt(len(samples))
-    rivals = {"PyHessian": (statistics.fmean(samples), plain_stderr, seconds)}
-    result, seconds = timed(
-        lambda: eigenthings.trace(libraries.eigenthings(), num_matvecs=products, seed=0)
-    )
-    rivals["hessian-eigenthings"] = (result.estimate, result.stderr, seconds)
-    # curvlinops reports no error, but this is PyHessian's estimator.
-    value, seconds = timed(lambda: curvlinops.hutchinson_trace(libraries.curvlinops(), products))
-    rivals["curvlinops"] = (float(value), plain_stderr, seconds)
-
-    table = {
-        name: {"value": value, "stderr": stderr, "seconds": seconds}
-        for name, (value, stderr, seconds) in rivals.items()
+    rivals = {
+        "PyHessian": lambda: libraries.pyhessian().trace(products, tol=-math.inf),
+        "hessian-eigenthings": lambda: eigenthings.trace(
+            libraries.eigenthings(), num_matvecs=products, seed=0
+        ),
+        "curvlinops": lambda: curvlinops.hutchinson_trace(libraries.curvlinops(), products),
     }
-    best = min(table.values(), key=lambda row: row["seconds"] * row["stderr"] ** 2)
+    (samples, result, value), seconds = zip(*map(timed, rivals.values()), strict=True)
+    plain_stderr = statistics.stdev(samples) / math.sqrt(len(samples))
+    values = statistics.fmean(samples), result.estimate, float(value)
+    # curvlinops reports no error, but this is PyHessian's estimator.
+    errors = plain_stderr, result.stderr, plain_stderr
+    table = {
+        name: dict(zip(("value", "stderr", "seconds"), row, strict=True))
+        for name, *row in zip(rivals, values, errors, seconds, strict=True)
+    }
+    best = min(table, key=lambda name: table[name]["seconds"] * table[name]["stderr"] ** 2)
+    wanted, work = table[best]["stderr"], {best: rivals[best]}
     for chunk in CHUNKS:
         # The probes follow from another seed's spread, so that no lucky error bar sets them.
         spread = libraries.trace(chunk, PILOT, seed=1).stderr * math.sqrt(PILOT)
-        probes = max(FEWEST_PROBES, math.ceil((spread / best["stderr"]) ** 2))
-        while (run := timed(libraries.trace, chunk, probes))[0].stderr > best["stderr"]:
+        probes = max(FEWEST_PROBES, math.ceil((spread / wanted) ** 2))
+        while (estimate := libraries.trace(chunk, probes)).stderr > wanted:
             probes = math.ceil(1.1 * probes)
-        # A run this short can fall wholly into a fast or a slow spell of the machine.
-        again = [timed(libraries.trace, chunk, probes)[1] for _ in range(2)]
-        estimate, seconds = run[0], statistics.median([run[1], *again])
-        table[f"trace, batches of {chunk}"] = {
-            "value": estimate.value,
-            "stderr": estimate.stderr,
-            "seconds": seconds,
-            "probes": probes,
-            "speed_ratio": best["seconds"] / seconds,
-        }
+        name = f"trace, batches of {chunk}"
+        table[name] = {"value": estimate.value, "stderr": estimate.stderr, "probes": probes}
+        work[name] = partial(libraries.trace, chunk, probes)
+    # They take turns, so that a fast or a slow spell of the machine falls on all alike.
+    with torch.random.fork_rng():
+        rounds = [{name: timed(each)[1] for name, each in work.items()} for _ in range(ROUNDS)]
+    for name in work:
+        table[name]["seconds"] = statistics.median(each[name] for each in rounds)
+        if name != best:
+            table[name]["speed_ratio"] = table[best]["seconds"] / table[name]["seconds"]
     return table
 
 

@@ -15,6 +15,7 @@ import resource
 import sys
 import time
 from collections.abc import Callable
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +35,7 @@ MODELS = {
 }
 SENTENCES, LABELS = ["The film was long, but I liked it.", "It tries hard and it fails."], [1, 0]
 KNOWN_TOPS = {"Spike": 1001, "One weight": 2}
+ESTIMATORS = ["top_eigenvalues", "slq"]
 MOST_GB, AGREEMENT, MOMENTS = 8.0, 1e-3, 8
 
 
@@ -66,12 +68,15 @@ def problem(name: str) -> tuple[nn.Module, Callable[[Any, Any], Tensor], Any]:
 def second_difference(model: nn.Module, loss: Callable[[], Tensor], u: Tensor, top: float) -> float:
     """Return the loss's curvature along the unit vector u, in float64 and without autograd."""
     weights = nn.utils.parameters_to_vector(model.double().parameters())
-    middle = float(loss())
-    step, sides = math.sqrt(1e-3 * middle / top), 0.0
-    for sign in (1, -1):
-        nn.utils.vector_to_parameters(weights.add(u, alpha=sign * step), model.parameters())
-        sides += float(loss())
-    return (sides - 2 * middle) / step**2
+
+    def at(distance: float) -> float:
+        nn.utils.vector_to_parameters(weights.add(u, alpha=distance), model.parameters())
+        return float(loss())
+
+    # Llama's norms and loss stay in float32, so the step cannot be tiny. Five points allow that.
+    step = math.sqrt(1e-3 * (middle := at(0)) / top)
+    near, far = at(step) + at(-step), at(2 * step) + at(-2 * step)
+    return (16 * near - far - 30 * middle) / (12 * step**2)
 
 
 def moment_error(H: lihr.Hessian, spectrum: lihr.Spectrum) -> float:
@@ -117,18 +122,17 @@ def main() -> int:
     parser.add_argument("--save", type=Path, help="add the measurements to this JSON file")
     names = [*KNOWN_TOPS, *MODELS]
     parser.add_argument("--only", nargs="+", choices=names, default=names, help="these alone")
+    parser.add_argument("--estimators", nargs="+", choices=ESTIMATORS, default=ESTIMATORS)
     options, missed = parser.parse_args(), False
     record = json.loads(options.save.read_text()) if options.save and options.save.exists() else {}
-    for name in options.only:
-        rows = {}
-        for estimator in ("top_eigenvalues", "slq"):
-            with ProcessPoolExecutor(1) as process:
-                rows[estimator] = process.submit(measure, name, estimator).result()
-            print(name, estimator, rows[estimator], flush=True)
-        missed |= max(row["peak_gb"] for row in rows.values()) > MOST_GB
-        missed |= max(row["relative_error"] for row in rows.values()) > AGREEMENT
-        missed |= abs(rows["slq"]["top"] / rows["top_eigenvalues"]["top"] - 1) > AGREEMENT
-        record[name] = rows | {"machine": describe_machine(torch.device("cpu"), True)}
+    for name, estimator in product(options.only, options.estimators):
+        with ProcessPoolExecutor(1) as process:
+            row = process.submit(measure, name, estimator).result()
+        print(name, estimator, row, flush=True)
+        rows = record.setdefault(name, {})
+        rows[estimator] = row | {"machine": describe_machine(torch.device("cpu"), True)}
+        gap = max(abs(each["top"] / row["top"] - 1) for each in rows.values())
+        missed |= row["peak_gb"] > MOST_GB or max(gap, row["relative_error"]) > AGREEMENT
         if options.save:
             options.save.write_text(json.dumps(record, indent=2) + "\n")
     return int(missed)

@@ -65,18 +65,18 @@ class _LayerNormGradient(torch.autograd.Function):
     def forward(context: Any, g: Tensor, x: Tensor, weight: Tensor, known: Any) -> Any:
         Jg, in_weight, mean, r = known
         Jg, n = Jg.detach(), (x - mean).mul_(r)
-        context.save_for_backward(g, x, weight, mean, r, n, Jg, (n * g) @ weight[:, None])
+        ng, scale = (n * g) @ weight, r / -x.shape[-1]
+        context.known = g, x, weight, mean, r, n, Jg.detach(), ng[..., None], scale
         context.set_materialize_grads(False)
         return Jg, None if in_weight is None else in_weight.detach()
 
     @staticmethod
     def backward(context: Any, v: Tensor | None, u: Tensor | None) -> Any:
-        g, x, weight, mean, r, n, Jg, ng = context.saved_tensors
+        g, x, weight, mean, r, n, Jg, ng, scale = context.known
         v = torch.zeros_like(x) if v is None else v
-        Jv, scale = _times_jacobian(v, x, mean, r), -r / x.shape[-1]
+        Jv = _times_jacobian(v, x, mean, r)
         gJv, nv = g * Jv, (n * v).sum(dim=-1, keepdim=True)
-        in_x = n * (scale * (gJv @ weight[:, None]))
-        in_x.addcmul_(Jg, scale * nv).addcmul_(Jv, scale * ng)
+        in_x = (Jv * ng).addcmul_(Jg, nv).addcmul_(n, (gJv @ weight)[..., None]).mul_(scale)
         in_g = Jv.mul_(weight)
         if u is not None:
             in_g.addcmul_(n, u)
@@ -85,5 +85,5 @@ class _LayerNormGradient(torch.autograd.Function):
 
 
 def _times_jacobian(v: Tensor, x: Tensor, mean: Tensor, r: Tensor) -> Tensor:
-    backward = torch.ops.aten.native_layer_norm_backward
+    backward = torch.ops.aten.native_layer_norm_backward.default
     return backward(v, x, x.shape[-1:], mean, r, None, None, (True, False, False))[0]

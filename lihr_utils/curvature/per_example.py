@@ -17,7 +17,7 @@ from lihr_utils.curvature.control import amounts
 from lihr_utils.curvature.estimate import probe_generator, signs
 from lihr_utils.curvature.guards import uses_in_graph
 from lihr_utils.curvature.hessian import Hessian, differentiated, finite
-from lihr_utils.curvature.sites import Site, Watching
+from lihr_utils.curvature.sites import Site, Watching, draw
 
 COUPLING_TOLERANCE = 1e-5
 FEWEST_PROBES_TO_CORRECT = 4
@@ -74,7 +74,7 @@ class ExampleProbes:
         samples = [] if rest else [sample(*each) for each in first[:probes]]
         del first
         while len(samples) < probes:
-            probe = [site.draw(generator) for site in sites]
+            probe = draw(sites, generator)
             probe += [signs(weight.shape, weight, generator) for weight in rest]
             samples.append(sample(probe, multiply(probe)))
         own, along, shared = map(np.array, zip(*samples, strict=True))
@@ -108,8 +108,8 @@ class ExampleProbes:
         count = sites[0].output.shape[sites[0].axis]
         # With signs alone, the two sides could be equal by chance.
         scale = 1 + torch.rand(count, generator=generator, device=generator.device)
-        u = [site.draw(generator) for site in sites]
-        v = [site.scaled(site.draw(generator), scale) for site in sites]
+        u = draw(sites, generator)
+        v = [site.scaled(x, scale) for site, x in zip(sites, draw(sites, generator), strict=True)]
         Hu, Hv = multiply(u), multiply(v)
         forth, back = _dots(sites, u, Hv).sum(axis=0), _dots(sites, v, Hu).sum(axis=0)
         if not np.linalg.norm(forth - back) < COUPLING_TOLERANCE * np.linalg.norm(forth):

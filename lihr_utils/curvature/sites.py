@@ -32,9 +32,6 @@ class Site:
     shape: tuple[int, ...]
     lift: Callable[[Tensor], Tensor]
 
-    def draw(self, generator: torch.Generator) -> Tensor:
-        return self.lift(signs(self.shape, self.output, generator))
-
     def step(self, slope: Tensor) -> Tensor:
         """Return the δy if each example moved weights of its own along its own gradient."""
         zero = self.output.new_zeros(self.shape, requires_grad=True)
@@ -43,12 +40,18 @@ class Site:
     def dots(self, one: Tensor, other: Tensor) -> Tensor:
         """Return the inner product of two δy, for each example."""
         count = self.output.shape[self.axis]
-        product = (one * other).reshape(math.prod(one.shape[: self.axis]), count, -1)
-        return product.sum(dim=2).sum(dim=0)
+        return (one * other).reshape(math.prod(one.shape[: self.axis]), count, -1).sum(dim=(0, 2))
 
     def scaled(self, change: Tensor, scale: Tensor) -> Tensor:
         """Multiply each example's part of a δy by its own number."""
         return change * scale.to(change).view(-1, *[1] * (change.ndim - self.axis - 1))
+
+
+def draw(sites: list[Site], generator: torch.Generator) -> list[Tensor]:
+    """Return a δy for each site. One draw of signs serves all, since each call has a fixed cost."""
+    sizes = [math.prod(site.shape) for site in sites]
+    parts = signs([sum(sizes)], sites[0].output, generator).split(sizes)
+    return [s.lift(part.view(s.shape).to(s.output)) for s, part in zip(sites, parts, strict=True)]
 
 
 class Watching(TorchFunctionMode):
