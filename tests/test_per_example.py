@@ -221,6 +221,13 @@ def test_the_noise_along_each_examples_gradient_is_taken_out(monkeypatch):
     assert corrected.stderr < lihr.trace(H, 64).stderr / 2
 
 
+def test_a_loss_too_large_for_that_correction_goes_without_it():
+    H = confident(dtype=torch.float32)
+    model, batches = H._objective.model, H._objective.batches
+    estimate = lihr.trace(lihr.Hessian(model, lambda *a: 1e20 * cross_entropy(*a), batches))
+    assert abs(estimate.value - 1e20 * dense_traces(H).sum()) < 4 * estimate.stderr
+
+
 def test_the_fewest_probes_that_are_corrected_have_no_bias():
     H = confident(8)
     errors = torch.tensor([lihr.trace(H, 4, seed).value for seed in range(200)])

@@ -135,6 +135,8 @@ def _noise_along_gradients(
     """
     steps = list(map(Site.step, sites, slopes))
     squares, bend = _dots(sites, steps, slopes), _dots(sites, steps, multiply(steps)).sum(axis=0)
+    if not np.isfinite(bend).all():  # it grows as the cube of the loss's scale
+        return np.zeros_like(own)
     a = np.divide(bend, squares.sum(axis=0) ** 2, out=0 * bend, where=squares.any(axis=0))
     excess = a * (along * along.sum(axis=1, keepdims=True) - squares)
     return amounts([1.0] * len(a), own.sum(axis=1).T, excess.sum(axis=1).T)[:, None, None] * excess

@@ -43,8 +43,9 @@ def trace(
 ) -> Estimate:
     """Estimate the Hessian's trace as the mean of vᵀHv, with separate probes v for each example.
 
-    A trace is a sum over examples, so their errors can be independent and cancel. With `rtol`, more
-    probes follow until stderr ≤ rtol·|value|, or until `max_probes`, where a warning says so.
+    A trace is a sum over examples, so their errors can be independent and cancel. From four probes
+    up, one more product takes out the noise along each example's gradient. With `rtol`, more probes
+    follow until stderr ≤ rtol·|value|, or until `max_probes`, where a warning says so.
 
     Each batch shares its probes instead if the loss or the layers do not allow that, if
     `per_example` is False, or if you name a `sketch`. Then `sketch` products on the first batch
