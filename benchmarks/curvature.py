@@ -33,7 +33,7 @@ from lihr_utils.profiles import load_profile
 from lihr_utils.runs.machine import describe_machine
 
 EXAMPLES, PRODUCTS, LANCZOS_STEPS, CHUNKS = 1024, (48, 99), 48, (256, 128, 64)
-PILOT, FEWEST_PROBES, ROUNDS = 24, 3, 5
+PILOT, FEWEST_PROBES, ROUNDS, CLOSE = 24, 3, 3, 1.5
 TRACE_TARGET, SLQ_TARGET = 16.0, 1.0
 
 
@@ -110,8 +110,11 @@ def compare_traces(libraries: Libraries, products: int) -> dict[str, Any]:
         name: dict(zip(("value", "stderr", "seconds"), row, strict=True))
         for name, *row in zip(rivals, values, errors, seconds, strict=True)
     }
-    best = min(table, key=lambda name: table[name]["seconds"] * table[name]["stderr"] ** 2)
-    wanted, work = table[best]["stderr"], {best: rivals[best]}
+    # One timing cannot rank rivals that are close, so `trace` must beat each of those.
+    costs = {name: row["seconds"] * row["stderr"] ** 2 for name, row in table.items()}
+    best = [name for name, cost in costs.items() if cost <= CLOSE * min(costs.values())]
+    wanted = min(table[name]["stderr"] for name in best)
+    work: dict[str, Callable[[], Any]] = {name: rivals[name] for name in best}
     for chunk in CHUNKS:
         # The probes follow from another seed's spread, so that no lucky error bar sets them.
         spread = libraries.trace(chunk, PILOT, seed=1).stderr * math.sqrt(PILOT)
@@ -126,8 +129,9 @@ def compare_traces(libraries: Libraries, products: int) -> dict[str, Any]:
         rounds = [{name: timed(each)[1] for name, each in work.items()} for _ in range(ROUNDS)]
     for name in work:
         table[name]["seconds"] = statistics.median(each[name] for each in rounds)
-        if name != best:
-            table[name]["speed_ratio"] = table[best]["seconds"] / table[name]["seconds"]
+        if name not in best:
+            quickest = min(table[rival]["seconds"] for rival in best)
+            table[name]["speed_ratio"] = quickest / table[name]["seconds"]
     return table
 
 
