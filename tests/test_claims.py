@@ -42,11 +42,13 @@ class MadeUpStudy:
 
     def runs(self, task, arm, seeds, stored_only):
         assert stored_only
+        if isinstance(arm, list):
+            return pd.concat([self.runs(task, each, seeds, stored_only) for each in arm])
         found = []
         for config in (self.profile.config(task, arm.method, s, **arm.changes) for s in seeds):
             own = self.changes(config.settings)
             self.asked |= set() if own is None else {config.run_id}
-            row = {"arm": arm.label, "task_title": task, "partners": None, "group": None}
+            row = {"arm": arm.label, "task_title": str(task), "partners": None, "group": None}
             row |= config.settings | as_in_the_paper(config.settings)
             found.append(row | ({"status": "not run"} if own is None else own))
         return pd.DataFrame(found)
@@ -59,7 +61,8 @@ class MadeUpStudy:
         row |= {"trace": 4.8, "loss": 9.8} if direction == "different" else {"trace": 1, "loss": 1}
         row |= {"trace_stderr": 0, "loss_stderr": 0, "all_seconds": 10, "coreset_seconds": 1}
         row |= {"compression": 1.38, "all_trace": 1, "coreset_trace": 1.02, "train_loss": 0}
-        row |= dict.fromkeys(["worst_inf_normalised", "trace_train", "error"], runs["seed"])
+        ranked = ["worst_inf_normalised", "trace_train", "error", "noisy_error"]
+        row |= {name: runs["seed"] for name in ranked if name not in runs}
         return runs.assign(**row)
 
 
@@ -183,6 +186,29 @@ def test_the_posters_claims_need_models_that_have_finished_learning(made_up):
     for accuracy, stopped_by in [(0.53, None), (0.52, "regime")]:
         evidence = made_up("paper", lambda _, accuracy=accuracy: {"test_acc": accuracy})
         assert judge(CLAIMS["S1"], evidence)["stopped_by"] == stopped_by
+
+
+@pytest.mark.parametrize(
+    ("signs", "verdicts"),
+    [
+        ({"cnn": -1, "vit": -1}, ["agrees", "agrees", "agrees"]),
+        ({"cnn": -1, "vit": 1}, ["disagrees", "disagrees", "agrees"]),
+        ({"cnn": 1, "vit": -1}, ["disagrees", "disagrees", "agrees"]),
+        ({"cnn": 1, "vit": 1}, ["disagrees", "disagrees", "disagrees"]),
+    ],
+)
+def test_a_general_claim_needs_both_architectures_and_one_on_some_settings_either(
+    made_up, signs, verdicts
+):
+    def changes(own):
+        row = dict.fromkeys(["error", "noisy_error"], own["lr"])
+        row |= {"worst_inf_normalised": signs[own["model"]] * own["lr"], "test_acc": 0.9}
+        return row | {"train_acc": 0.5 if own["lr"] > 0.01 else 1.0}
+
+    evidence = made_up("small", changes)
+    found = [judge(CLAIMS[name], evidence) for name in ("S1", "S2", "S3")]
+    assert [row["verdict"] for row in found] == verdicts
+    assert {row["count"] for row in found} == {48}  # those that do not fit are left out
 
 
 WITH_A_FIGURE = [

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import pandas as pd
 
+from lihr_utils.runs.measures import Measure
 from lihr_utils.study.accuracies import accuracies
 from lihr_utils.study.arms import Arm
 from lihr_utils.study.frames import NOT_RUN
@@ -73,7 +74,9 @@ class Evidence:
         """Return a row a seed, indexed by it, so that arithmetic on two arms pairs their seeds."""
         return self.use(self.required(task, arm, seeds), role, scored)
 
-    def values(self, measure: str, runs: pd.DataFrame, /, **settings: Any) -> pd.DataFrame:
+    def values(
+        self, measure: str | Measure, runs: pd.DataFrame, /, **settings: Any
+    ) -> pd.DataFrame:
         """Return a measurement of each run, indexed as they are. A diverged one has NaN."""
         found = self.study.measure(measure, runs, stored_only=True, **settings)
         if (found["status"] == NOT_RUN).any():

@@ -1,20 +1,27 @@
 """Whether sharpness ranks models: the poster's conclusions, and the paper's claim against them."""
 
 import math
+from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Any
 
 import pandas as pd
 
-from lihr_utils.claims.evidence import Evidence, Role
+from lihr_utils.claims.evidence import Evidence, NotRunError
 from lihr_utils.claims.rule import Band, Claim, Direction
 from lihr_utils.profiles.curvature import CurvatureSizes
+from lihr_utils.runs.fingerprint import BySource
 from lihr_utils.study.arms import METHOD_LABELS, Arm
 from lihr_utils.study.correlation import kendall
-from lihr_utils.study.experiments import diagonal_networks, ood_arms
-from lihr_utils.study.intervals import UNKNOWN, Finding
+from lihr_utils.study.experiments import diagonal_networks, image_arms, image_sharpness, image_task
+from lihr_utils.study.intervals import UNKNOWN, Finding, signed
 
-_POSTERS_MEASURE, _WEAK = "worst_inf_normalised", 0.3
+_POSTERS_MEASURE, _WEAK, _FORMAT = "worst_inf_normalised", 0.3, "{:.2f}"
+IMAGE_MODELS = {
+    "CNNs": BySource("cnn", "6676b02fe7293bbd"),
+    "vision transformers": BySource("vit", "4c3b3e5660d4c792"),
+}
+"""The models whose runs are judged. A test holds these digests to the source that defines them."""
 
 
 def _tau(models: pd.DataFrame, measure: str, against: str, less: str | None = None) -> Finding:
@@ -25,29 +32,46 @@ def _tau(models: pd.DataFrame, measure: str, against: str, less: str | None = No
     return Finding(least, most, low, high, len(models), "model")
 
 
-def _in_population(
-    role: Role,
-    against: str,
-    evidence: Evidence,
-    measure: str = _POSTERS_MEASURE,
-    less: str | None = None,
-) -> Finding:
+def _in_population(less: str, evidence: Evidence, measure: str = "trace_train") -> Finding:
     task, sizes = evidence.profile.tasks[0], evidence.sizes
     arms = [Arm(method, METHOD_LABELS[method], **changes) for method, changes in sizes.population]
     runs = pd.concat([evidence.required(task, arm, sizes.population_seeds) for arm in arms])
     models = evidence.values("sharpness", runs, **sizes.sharpness_settings)
     near_a_minimum = models[models["train_loss"] <= sizes.population_max_loss]
-    return _tau(evidence.use(near_a_minimum, role), measure, against, less)
+    return _tau(evidence.use(near_a_minimum, "tested"), measure, "error", less)
 
 
-def _out_of_domain(evidence: Evidence) -> Finding:
-    profile = evidence.profile
-    arms = ood_arms(profile, **profile.small_llama)
-    arms = [arm for arm in arms if not arm.changes.keys() & {"group", "partners"}]
-    evidence.notes.append("The arms with the whole orbit or the lifted group are left out.")
-    runs = pd.concat([evidence.runs(profile.ood_tasks[0], arm, scored="ood_acc") for arm in arms])
-    models = evidence.values("ood_sharpness", runs, **evidence.sizes.ood_sharpness_settings)
-    return _tau(models, _POSTERS_MEASURE, "error")
+@lru_cache(maxsize=2)
+def _image_models(evidence: Evidence) -> pd.DataFrame | None:
+    profile, sizes = evidence.profile, evidence.sizes
+    arms = image_arms(profile, IMAGE_MODELS.values())
+    runs = evidence.study.runs(image_task(profile), arms, sizes.image_seeds, stored_only=True)
+    try:
+        models = evidence.values(image_sharpness, runs, **sizes.image_sharpness_settings)
+    except NotRunError:
+        return None
+    return models[models["train_acc"] >= sizes.image_min_accuracy]
+
+
+def _on_images(
+    pick: Callable[..., str], evidence: Evidence, against: str, measure: str = _POSTERS_MEASURE
+) -> Finding:
+    """Sharpness compares only models of one architecture, so each has its own τ.
+
+    A general claim must hold for both, and `pick` is max; one about some settings has min.
+    """
+    if (models := _image_models(evidence)) is None:
+        raise NotRunError
+    evidence.use(models, "poster")
+    found = {
+        title: _tau(models[models["model"] == own.name], measure, against)
+        for title, own in IMAGE_MODELS.items()
+    }
+    chosen = pick(found, key=lambda title: found[title].high)
+    (other,) = found.keys() - {chosen}
+    text = found[other].text(signed(_FORMAT))
+    evidence.notes.append(f"This is the {chosen}' τ. The {other} have {text}.")
+    return found[chosen]
 
 
 @lru_cache(maxsize=4)
@@ -62,18 +86,19 @@ def _in_diagonal_networks(measure: str, evidence: Evidence) -> Finding:
 
 def claims() -> list[Claim]:
     # No profile has the poster's models, or the paper's Llama.
-    of_the_paper = partial(Claim, format="{:.2f}", like_for_like=False)
+    of_the_paper = partial(Claim, format=_FORMAT, like_for_like=False)
     of_the_poster = partial(of_the_paper, made_in="poster")
     adaptive = "adaptive worst-case sharpness"
     others = {"the plain trace": {"measure": "trace"}}
+    others |= {"the invariant trace": {"measure": "invariant_trace"}}
     no_universal = "Which sharpness predicts generalisation depends on the data"
     return [
         of_the_poster(
             "S1",
-            f"τ of {adaptive} with held-out error",
+            f"τ of {adaptive} with test error on images",
             "Sharpness does not imply generalisation",
             Band(-math.inf, _WEAK),
-            partial(_in_population, "poster", "error"),
+            partial(_on_images, max, against="error"),
             readings=others,
         ),
         of_the_poster(
@@ -81,15 +106,16 @@ def claims() -> list[Claim]:
             f"τ of {adaptive} with the learning rate",
             "Sharpness falls as the rate rises",
             Direction(-1),
-            partial(_in_population, "poster", "lr"),
+            partial(_on_images, max, against="lr"),
             readings=others,
         ),
         of_the_poster(
             "S3",
-            f"τ of {adaptive} with out-of-domain error",
+            f"τ of {adaptive} with the error on noisy images",
             "In some settings, sharper minima generalise better",
             Direction(-1),
-            _out_of_domain,
+            partial(_on_images, min, against="noisy_error"),
+            readings=others | {"shifted images": {"against": "shifted_error"}},
         ),
         of_the_poster(
             "S4",
@@ -113,7 +139,7 @@ def claims() -> list[Claim]:
                 f"τ with held-out error: the invariant trace's less that of {title}",
                 "A much more accurate predictor than existing measures (§1)",
                 Direction(),
-                partial(_in_population, "tested", "error", measure="trace_train", less=other),
+                partial(_in_population, other),
                 readings={"whole orbit": {"measure": "trace_orbit"}},
             )
             for name, title, other in [

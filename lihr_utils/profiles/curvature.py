@@ -1,6 +1,7 @@
 """The sizes of notebooks 03, 04, 07 and 08. The defaults are those of `paper`."""
 
 from itertools import product
+from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import Field, field_validator
@@ -47,6 +48,17 @@ class CurvatureSizes(Settings):
     population_seeds: list[Annotated[int, Field(ge=0)]] = list_of([0, 1, 2, 3], "whole numbers")
     population_steps: int = whole(5000, 1, 10_000_000)
     population_max_loss: float = above_zero(0.1)
+    images: str | Path | None = Field(None, description="the path of an .npz file")
+    image_train: int = whole(128, 2, 10_000_000)
+    image_lrs: list[Annotated[float, Field(gt=0)]] = list_of(
+        [1.5e-3, 2e-3, 3e-3, 4e-3, 6e-3, 8e-3, 12e-3], "rates above 0"
+    )
+    image_seeds: list[Annotated[int, Field(ge=0)]] = list_of([0, 1], "whole numbers")
+    image_steps: int = whole(1200, 1, 10_000_000)
+    image_batch: int = whole(32, 2, 65_536)
+    image_min_accuracy: float = Field(0.99, ge=0, le=1, description="a number in [0, 1]")
+    image_probes: int = whole(16, 2, 1000)
+    image_noise: float = above_zero(0.3)
     sharpness_m: int = whole(256, 1, 65_536)
     rho_average: float = above_zero(0.05)
     rho_inf: float = above_zero(0.002)
@@ -91,6 +103,11 @@ class CurvatureSizes(Settings):
     @property
     def sharpness_settings(self) -> dict[str, Any]:
         return self.ood_sharpness_settings | {"rho_2": self.rho_2}
+
+    @property
+    def image_sharpness_settings(self) -> dict[str, Any]:
+        own = {"probes": self.image_probes, "noise": self.image_noise}
+        return self.ood_sharpness_settings | own
 
     @property
     def population(self) -> list[tuple[str, dict[str, Any]]]:

@@ -57,6 +57,11 @@ population_methods: [weight_decay, lihr_rand]
 population_seeds: [0]
 population_steps: 450
 population_max_loss: 0.2
+image_lrs: [3e-3, 8e-3]
+image_seeds: [0]
+image_steps: 300
+image_min_accuracy: 0.8
+image_probes: 4
 diagonal_models: 30
 
 contestants: [adamw]

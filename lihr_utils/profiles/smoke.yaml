@@ -35,6 +35,10 @@ population_lrs: [3e-3]
 population_seeds: [0, 1]
 population_steps: 10
 population_max_loss: 100
+image_lrs: [3e-3]
+image_steps: 3
+image_min_accuracy: 0
+image_probes: 2
 diagonal_models: 4
 diagonal_features: 10
 diagonal_examples: 6

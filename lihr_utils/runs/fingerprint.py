@@ -11,12 +11,13 @@ import os
 import sys
 import sysconfig
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -27,7 +28,46 @@ _LAYOUT = {"NOP", "EXTENDED_ARG", "PUSH_NULL"}
 """With these, and LOAD_METHOD, one function compiles differently in a cell and in a script."""
 
 
+@dataclass(frozen=True)
+class BySource:
+    """A function that is known by its source text, and so alike under every version of Python.
+
+    Without the `function`, it can still find the stored runs.
+    """
+
+    name: str
+    digest: str
+    function: Callable[..., Any] | None = None
+
+    @classmethod
+    def of(cls, function: FunctionType) -> Self:
+        outside = [
+            name
+            for name, value in _globals_of(function).items()
+            # A class body reads __name__ by itself.
+            if name != "__name__" and not (isinstance(value, ModuleType) and _is_installed(value))
+        ]
+        if outside := [*outside, *function.__code__.co_freevars]:
+            raise ValueError(
+                f"{function.__name__} uses {', '.join(outside)} from outside itself, where a "
+                "change would go unseen. Define all but installed modules inside the function."
+            )
+        source = inspect.getsource(function).strip().encode()
+        return cls(function.__name__, hashlib.sha256(source).hexdigest()[:16], function)
+
+    @property
+    def __name__(self) -> str:
+        return self.name
+
+    def __call__(self, *arguments: Any) -> Any:
+        if self.function is None:
+            raise ValueError(f"Only the digest of {self.name} is here, and not its code.")
+        return self.function(*arguments)
+
+
 def fingerprint(value: object) -> str:
+    if isinstance(value, BySource):
+        return value.digest
     try:
         return hashlib.sha256(_Reader().text(value).encode()).hexdigest()[:16]
     except RecursionError:
@@ -138,12 +178,15 @@ def _function_parts(function: FunctionType, names: set[str]) -> tuple[Any, ...]:
     # A script is the user's wherever it lies, as a notebook's source does in an installed copy.
     if _is_in_a_library(code.co_filename) and function.__globals__.get("__name__") != "__main__":
         return function.__module__, code.co_qualname, *closed  # a decorator's holds the user's
-    used = list(_all_instructions(code))
-    names.update(each.argval for each in used if each.opcode in dis.hasname)
-    read = sorted({each.argval for each in used if each.opname in ("LOAD_GLOBAL", "LOAD_NAME")})
-    named = {name: function.__globals__[name] for name in read if name in function.__globals__}
+    names.update(each.argval for each in _all_instructions(code) if each.opcode in dis.hasname)
     defaults = function.__defaults__, function.__kwdefaults__
-    return code, *defaults, vars(function), closed, named
+    return code, *defaults, vars(function), closed, _globals_of(function)
+
+
+def _globals_of(function: FunctionType) -> dict[str, Any]:
+    used = _all_instructions(function.__code__)
+    read = sorted({each.argval for each in used if each.opname in ("LOAD_GLOBAL", "LOAD_NAME")})
+    return {name: function.__globals__[name] for name in read if name in function.__globals__}
 
 
 def _all_instructions(code: CodeType) -> Iterator[dis.Instruction]:

@@ -5,9 +5,17 @@ from typing import Any
 from lihr_utils.methods import METHODS
 from lihr_utils.profiles import Profile
 from lihr_utils.study.arms import METHOD_LABELS, Arm
+from lihr_utils.study.image_population import image_arms, image_sharpness, image_task
 from lihr_utils.study.toy_problems import diagonal_networks, wishart_matrices
 
-__all__ = ["diagonal_networks", "ood_arms", "wishart_matrices"]
+__all__ = [
+    "diagonal_networks",
+    "image_arms",
+    "image_sharpness",
+    "image_task",
+    "ood_arms",
+    "wishart_matrices",
+]
 
 _IN_TABLE_6 = ("weight_decay", "sam", "nso", "data_aug", "lihr_rand")
 

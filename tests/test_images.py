@@ -1,0 +1,127 @@
+"""The poster's controlled study: its images, its recipes, and the ids of its runs."""
+
+import hashlib
+import inspect
+import re
+
+import numpy as np
+import pytest
+import torch
+from helpers import PROJECT
+from torch import nn
+
+from lihr_utils.claims.evidence import Evidence
+from lihr_utils.claims.ledger import judge
+from lihr_utils.claims.sharpness import IMAGE_MODELS, claims
+from lihr_utils.cli.sources import code_cells
+from lihr_utils.runs.fingerprint import BySource, fingerprint
+from lihr_utils.study.image_population import shifted_mixup
+from lihr_utils.tasks.images import images_task, shift
+
+(NOTEBOOK,) = (PROJECT / "notebooks").glob("08_*.py")
+RANDOM = np.random.default_rng(0)
+COLOURED = RANDOM.integers(256, size=(20, 16, 12, 3), dtype=np.uint8)
+NAMES = np.array(["cat", "dog"] * 10)
+WIDTH = 3
+
+
+def saved(folder, **arrays):
+    np.savez(folder / "pets.npz", **{"images": COLOURED, "labels": NAMES} | arrays)
+    return str(folder / "pets.npz")
+
+
+@pytest.mark.parametrize(("side", "reach"), [(8, 1), (32, 4)])
+def test_a_shift_moves_each_image_whole_by_up_to_an_eighth(side, reach):
+    images = torch.zeros(1000, 2, side, side)
+    images[:, 0, 4, 4], images[:, 1, 4, 4] = 1, 2
+    moved = shift(images, torch.Generator().manual_seed(0))
+    assert torch.equal(2 * moved[:, 0], moved[:, 1])
+    assert moved[:, 0].sum() == 1000
+    offsets = {tuple(each) for each in (moved[:, 0].nonzero()[:, 1:] - 4).tolist()}
+    assert offsets == {(a, b) for a in range(-reach, reach + 1) for b in range(-reach, reach + 1)}
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 3, 1, 2)], ids=["channels last", "first"])
+def test_a_file_keeps_each_distinct_image_once_with_its_label(tmp_path, order):
+    twice = {"images": np.concatenate([COLOURED] * 2).transpose(order), "labels": [*NAMES] * 2}
+    task = images_task(saved(tmp_path, **twice), 15)
+    assert (task.train_inputs.shape, len(task.test_inputs)) == ((15, 3, 16, 12), 5)
+    truth = {image.tobytes(): index % 2 for index, image in enumerate(COLOURED)}
+    for images, labels in task.splits.values():
+        pixels = (255 * images).round().byte().permute(0, 2, 3, 1).numpy()
+        assert [truth[image.tobytes()] for image in pixels] == labels.tolist()
+
+
+@pytest.mark.parametrize(
+    ("arrays", "message"),
+    [
+        ({"labels": NAMES[:5]}, "one label for each image"),
+        ({"images": COLOURED.reshape(20, -1)}, r"shape \(20, 576\)"),
+        ({"images": COLOURED * np.nan}, "must be finite numbers"),
+        ({"images": COLOURED[:, :2, :2]}, "at least 4 pixels a side"),
+        ({"labels": np.zeros(20)}, "at least two classes"),
+        ({"labels": np.array([{}] * 20)}, "arrays of numbers or text"),
+        ({"images": COLOURED[:8], "labels": NAMES[:8]}, "image_train=8: must be .* from 1 to 7"),
+    ],
+)
+def test_a_bad_file_is_refused(tmp_path, arrays, message):
+    with pytest.raises(ValueError, match=message):
+        images_task(saved(tmp_path, **arrays), 8)
+
+
+def test_a_file_of_another_kind_is_refused(tmp_path):
+    np.save(tmp_path / "one.npy", COLOURED)
+    np.savez(tmp_path / "other names.npz", x=COLOURED, y=NAMES)
+    (tmp_path / "empty.npz").touch()
+    (tmp_path / "cut.npz").write_bytes((tmp_path / "other names.npz").read_bytes()[:100])
+    for path in [*tmp_path.iterdir(), tmp_path / "missing.npz", tmp_path]:
+        with pytest.raises(ValueError, match=r"must be a file from numpy\.savez"):
+            images_task(str(path), 8)
+
+
+def test_mixup_on_shifted_images_is_the_built_in_mixup_of_the_partners():
+    torch.manual_seed(0)
+    model, partners, labels = nn.Linear(4, 3), torch.randn(6, 4), torch.tensor([0, 1, 2] * 2)
+    step = type("Step", (), {"draw_partners": lambda: partners})
+    with torch.random.fork_rng():
+        share, order = torch.rand(()), torch.randperm(6)
+    shifted_mixup(model, torch.zeros(6, 4), labels, step)
+    x, y = ((1 - share) * v + share * v[order] for v in (partners, torch.eye(3)[labels]))
+    torch.testing.assert_close(model.weight.grad, (model(x).softmax(1) - y).T @ x / 6)
+
+
+def test_a_model_goes_by_its_source_alone_so_it_may_read_nothing_else():
+    def whole(task):
+        return nn.LazyLinear(3)
+
+    def partial(task):
+        return nn.LazyLinear(WIDTH)
+
+    text = inspect.getsource(whole).strip()
+    assert fingerprint(BySource.of(whole)) == hashlib.sha256(text.encode()).hexdigest()[:16]
+    with pytest.raises(ValueError, match="partial uses WIDTH from outside itself"):
+        BySource.of(partial)
+    with pytest.raises(ValueError, match="uses whole from outside itself"):
+        BySource.of(lambda task: whole(task))
+
+
+def test_the_ledger_judges_the_models_that_the_notebook_defines():
+    for model in IMAGE_MODELS.values():
+        source = re.search(rf"(?ms)^def {model.name}\(.*?(?=\n\n\n)", NOTEBOOK.read_text("utf-8"))
+        assert hashlib.sha256(source[0].encode()).hexdigest()[:16] == model.digest
+
+
+def test_the_notebook_and_the_ledger_run_on_a_users_own_images(tmp_path):
+    overrides = {"images": saved(tmp_path), "image_train": 12, "image_seeds": [0]}
+    names = {"__name__": "__main__", "profile": "smoke", "overrides": overrides, "train": True}
+    names |= {"device": "cpu", "workers": 1, "results": tmp_path, "fresh_since": 0.0}
+    names |= {"backend": "local"}
+    for tags, code in code_cells(NOTEBOOK):
+        if "parameters" not in tags and "scored" not in names:
+            exec(compile(code, str(NOTEBOOK), "exec"), names)
+    scored = names["scored"]
+    assert set(scored["task"]) == {"pets.npz"}
+    assert scored.groupby(["model", "arm"]).size().tolist() == [1] * 8
+    assert scored[["worst_inf_normalised", "invariant_trace", "noisy_error"]].notna().all(axis=None)
+    assert list(scored["error"]) == pytest.approx(list(1 - scored["test_acc"]))
+    assert judge(claims()[0], Evidence(names["study"]))["count"] == 4
