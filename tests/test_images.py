@@ -125,3 +125,8 @@ def test_the_notebook_and_the_ledger_run_on_a_users_own_images(tmp_path):
     assert scored[["worst_inf_normalised", "invariant_trace", "noisy_error"]].notna().all(axis=None)
     assert list(scored["error"]) == pytest.approx(list(1 - scored["test_acc"]))
     assert judge(claims()[0], Evidence(names["study"]))["count"] == 4
+
+
+def test_the_one_method_that_is_a_function_has_an_id_without_compiled_code():
+    names = repr([repr(shifted_mixup.__module__), repr("shifted_mixup")])
+    assert fingerprint(shifted_mixup) == hashlib.sha256(names.encode()).hexdigest()[:16]
