@@ -21,7 +21,13 @@
 # Müller, Hein and Flammarion, 2023) doubts it. We repeat its controlled study on handwritten digits,
 # with the paper's label-invariant trace among the measures.
 #
-# @ANSWER
+# **The question.** Among models that all fit their training set, do the flatter ones make fewer
+# errors on new images?
+#
+# **The answer.** No, not among our 56 convolutional networks and 50 vision transformers. The rank
+# correlation of the poster's sharpness with the test error is 0.05 for the first and −0.13 for the
+# second, where 1 would be a perfect ranking. The paper's invariant trace does no better, at 0.07 and
+# 0.09. What that trace does follow is the learning rate, at −0.73 and −0.76.
 #
 # **What the two say.** The paper calls its measure "a much more accurate predictor of
 # generalization than existing sharpness measures" (Zhang, Zhang, Liu and Ré, 2025, §1). The poster
@@ -157,7 +163,10 @@ caption = "The errors of the models that fit. The download has every measure of 
 study.table("images_models", numbers, caption, scored, shown.rename_axis("Group"))
 
 # %% [markdown]
-# @POPULATION
+# Of the 112 models, 106 fit. The other 6 are ViTs with both shifts and mixup, and are left out from
+# here on. The test errors run from 4% to 12% among the CNNs, and from 9% to 15% among the ViTs.
+# Models that never trained on shifted images get most of those wrong: one pixel is a long way in so
+# small an image.
 #
 # ## Sharpness against the test error
 #
@@ -178,7 +187,7 @@ def scatter(frames: dict[str, pd.DataFrame], measures: dict, y: str, **style: ob
         if len(found := frame.dropna(subset=[x, y])):
             sns.scatterplot(found, x=x, y=y, legend=ax is figure.axes[-1], ax=ax, **style)
             ax.set_title(f"τ = {lihr.kendall(found[x], found[y])}")
-            if 0 < 10 * found[x].min() < found[x].max():
+            if 0 < 30 * found[x].min() < found[x].max():
                 ax.set_xscale("log")
                 ax.xaxis.set_major_formatter("{x:,g}")
                 ax.minorticks_off()
@@ -207,7 +216,12 @@ alt = "Test error against three measures of sharpness, with a dot for each CNN a
 study.figure("images_scatter", figure, scored, alt=alt)
 
 # %% [markdown]
-# @SCATTER
+# Each dot is a model, and its colour is its recipe. If flat models generalised better, the dots
+# would rise to the right. They do not. The CNNs lie in four bands: the recipe decides their error,
+# and within a band the trace changes tenfold or more while the error hardly moves. By the trace, the
+# plain models are the flattest and those with shifts and mixup the sharpest, yet the latter are the
+# best CNNs. Mixup keeps a model from becoming certain of its answers, and a certain model's loss is
+# flat.
 #
 # ## Every measure, against three errors and the learning rate
 
@@ -218,7 +232,17 @@ alt = "Rank correlations of seven measures with three errors and the learning ra
 study.figure("images_tau", overall.plot(), scored, alt=alt)
 
 # %% [markdown]
-# @TAU
+# Each dot is a τ, and its line the interval. A line that crosses zero shows no link.
+#
+# - **Test error.** No measure has a τ above 0.1. The three that are neither normalised nor invariant
+#   lean the wrong way, at about −0.2.
+# - **Shifted error.** The invariant trace is made of these very shifts, and it comes first, but only
+#   at 0.14 and 0.18.
+# - **Noisy error.** The sign depends on the architecture. A larger trace goes with more errors among
+#   the CNNs (0.38), and with fewer among the ViTs (−0.20).
+# - **Learning rate.** The invariant trace falls steeply as the rate rises. But the weights grow with
+#   the rate, as the control shows, and a trace depends on their scale, as we show further down. The
+#   poster's measure does not, and its link is weak: −0.03 and −0.20.
 #
 # ## Within one recipe
 #
@@ -231,20 +255,27 @@ taus = dict(list(pd.concat([overall.correlations, within.correlations]).groupby(
 show("images_and_error", taus["error"], MAIN, "the test error", scored)
 
 # %% [markdown]
-# @ERROR
+# No interval within a recipe clears zero. With at most 14 models in a group, and errors that differ
+# little, these rows could show only a strong link.
 
 # %%
 show("images_and_rate", taus["lr"], MAIN, "the learning rate", scored)
 
 # %% [markdown]
-# @RATE
+# Both traces fall with the rate in every group. The poster finds the same of its own measure, most
+# clearly within such groups. For us that measure clearly falls in 3 of the 8, and among the CNNs
+# with mixup it rises (0.66). We have not found out why.
 
 # %%
 show("images_and_noise", taus["noisy_error"], MAIN, "the error on noisy images", scored)
 show("images_and_shift", taus["shifted_error"], MAIN, "the error on shifted images", scored)
 
 # %% [markdown]
-# @NOISE
+# Here sharpness does say something. In all four groups without mixup, the poster's measure rises
+# with the error on noisy images, with a τ from 0.48 to 0.74. Among the ViTs that link is lost, or
+# even reversed, when the recipes are pooled. In no group do sharper models clearly do better, on
+# noisy or on shifted images, so we do not see the poster's third finding. It claims that only of
+# some settings, which ours need not be among.
 #
 # ## Transformers in the middle of grokking
 #
@@ -359,12 +390,20 @@ show("diagonal_networks", ranked.correlations, measures, "the test loss", origin
 # %% [markdown]
 # The first measure ranks the networks almost perfectly. The other three rank them the wrong way
 # round: by those, the sharper network tends to generalise better. Adaptive sharpness, the best
-# guide among our transformers, misleads here. That is the poster's point: which measure is right
+# guide among our grokking transformers, misleads here. That is the poster's point: which measure is right
 # depends on the data.
 #
 # ## What this does and does not show
 #
-# @CONCLUSION
+# - On these images, no measure of sharpness tells you which of two fitted models will have the lower
+#   test error. That agrees with the poster, and holds for the paper's invariant trace too.
+# - It is one split of one small data set, with one radius for each measure, and shifts are only a
+#   rough symmetry of digits. The poster's larger populations are not run, and the paper makes its
+#   claim on arithmetic.
+# - Among models in the middle of grokking, sharpness says something about how far each has come. So
+#   does the size of their weights.
+# - Nothing here shows that flatness *causes* generalisation. The rescalings change the trace at
+#   will, and no prediction with it.
 #
 # ## Something to try
 #

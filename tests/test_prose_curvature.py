@@ -8,6 +8,7 @@ from helpers import PROJECT, published, says
 
 MEMORISED, EARLY = "Weight decay, just memorised", "Weight decay, when LIHR stops"
 POSTERS = "worst case L∞, normalised"
+SHOWN = ["trace", "invariant trace", POSTERS]
 
 
 def ratios_of(model):
@@ -135,35 +136,102 @@ def taus(name):
     return published(name).set_index(["group", "measure"]).sort_index()
 
 
-def test_08_on_the_error():
-    models, found = published("sharpness_models"), taus("sharpness_and_error")
+def on_images(name):
+    """Rows for the two architectures, and for the eight groups of one recipe."""
+    found = published(f"images_and_{name}")
+    whole = found["group"].isin(["CNN", "ViT"])
+    return found[whole], found[~whole]
+
+
+def both(rows, measure):
+    return [f"{tau:.2f}" for tau in rows.query("measure == @measure")["tau"]]
+
+
+def test_08_on_the_image_models():
+    models = published("images_models")
+    fit, unfit = models.query("fits"), models.query("not fits")
+    cnn, vit = (fit[fit["architecture"] == name] for name in ("CNN", "ViT"))
+    says(
+        "08",
+        f"our {len(cnn)} convolutional networks and {len(vit)} vision transformers",
+        f"Of the {len(models)} models, {len(fit)} fit. The other {len(unfit)} are ViTs with both",
+        f"from {cnn['error'].min():.0%} to {cnn['error'].max():.0%} among the CNNs",
+        f"from {vit['error'].min():.0%} to {vit['error'].max():.0%} among the ViTs",
+    )
+    assert min(len(cnn), len(vit)) >= 48
+    assert unfit["train_acc"].max() < 0.99 <= fit["train_acc"].min()
+    assert set(unfit["architecture"] + unfit["arm"]) == {"ViTShifts and mixup"}
+    assert fit.query("arm in ['Plain', 'Mixup']")["shifted_error"].min() > 0.5
+    bands = cnn.groupby("arm")["error"].agg(["min", "max"]).sort_values("min")
+    assert bands.index[0] == "Shifts and mixup"
+    assert (bands["min"] > bands["max"].shift(fill_value=0)).all()
+    traces = cnn.groupby("arm")["trace"]
+    assert (traces.max() > 10 * traces.min()).all()
+    assert (traces.median().idxmin(), traces.median().idxmax()) == ("Plain", "Shifts and mixup")
+    losses = published("runs_08").query("task == 'digits'").groupby("arm")["train_loss"].median()
+    assert losses.filter(like="ixup").min() > 100 * losses[["Plain", "Shifts"]].max()
+
+
+def test_08_on_the_test_error_of_images():
+    whole, groups = on_images("error")
+    says(
+        "08",
+        "is {} for the first and {} for the second".format(*both(whole, POSTERS)),
+        "no better, at {} and {}".format(*both(whole, "invariant trace")),
+        f"at most {groups['models'].max()} models in a group",
+    )
+    assert whole["tau"].max() < 0.1
+    plain = whole[whole["measure"].isin(["trace", "average case", "worst case L∞"])]
+    assert set(plain["tau"].round(1)) == {-0.2}
+    assert groups[groups["measure"].isin(SHOWN)].eval("low < 0 < high").all()
+
+
+def test_08_on_the_learning_rate_of_images():
+    whole, groups = on_images("rate")
+    posters = groups.query("measure == @POSTERS").set_index("group")
+    says(
+        "08",
+        "the learning rate, at {} and {}".format(*both(whole, "invariant trace")),
+        "its link is weak: {} and {}".format(*both(whole, POSTERS)),
+        f"clearly falls in {(posters['high'] < 0).sum()} of the {len(posters)}",
+        f"with mixup it rises ({posters['tau']['CNN, mixup']:.2f})",
+    )
+    assert whole.query("measure == 'weight norm'")["low"].min() > 0.5
+    assert groups[groups["measure"].str.endswith("trace")]["tau"].max() < 0
+
+
+def test_08_on_shifted_and_noisy_images():
+    (shifted, shifted_groups), (noisy, groups) = on_images("shift"), on_images("noise")
+    unmixed = groups[~groups["group"].str.contains("mixup")].query("measure == @POSTERS")
+    says(
+        "08",
+        "but only at {} and {}".format(*both(shifted, "invariant trace")),
+        "the CNNs ({}), and with fewer among the ViTs ({})".format(*both(noisy, "trace")),
+        f"a τ from {unmixed['tau'].min():.2f} to {unmixed['tau'].max():.2f}",
+    )
+    assert list(unmixed["low"] > 0) == [True] * 4
+    assert float(both(noisy, POSTERS)[1]) < 0
+    for rows in (groups, shifted_groups):
+        assert rows[rows["measure"].isin(SHOWN)]["high"].min() > 0
+
+
+def test_08_on_the_grokking_transformers():
+    found = taus("sharpness_and_error")
     tau = found["tau"].unstack()
     everyone, invariant, norm = tau.loc["All"], tau["invariant trace"], tau["weight norm"]
     says(
         "08",
+        f"Over all {found['models'].max()}",
         f"are {invariant['All']:.2f}, {everyone['trace']:.2f} and {everyone[POSTERS]:.2f}",
-        f"All {len(models)} get over 99%",
-        f"run from {models['error'].min():.0%} to {models['error'].max():.0%}",
         f"LIHR-RAND's models, at {invariant['LIHR-RAND']:.2f}",
         f"weight decay ({invariant['Weight decay']:.2f}) and SAM ({invariant['SAM']:.2f})",
         f"at {norm['Weight decay']:.2f} and {norm['SAM']:.2f}",
     )
-    assert models["train_acc"].min() > 0.99
-    assert models.query("lr == 0.001")["error"].min() > 0.5
-    clear = ((found["low"] > 0) | (found["high"] < 0)).unstack()
-    assert set(clear.columns[~clear.loc["All"]]) == {"trace", "λmax"}
-    assert not clear.loc["Learning rate 0.001"].any()
     for method in ("Weight decay", "SAM"):
         assert tau.loc[method].idxmax() == "weight norm"
-        assert found["high"][method, "trace"] < 0
-        assert not clear["invariant trace"][method]
-
-
-def test_08_on_the_learning_rate():
-    found = taus("sharpness_and_rate").drop("weight norm", level="measure")
-    assert set(found.loc["All"].query("high >= 0").index) == {"trace", "λmax"}
-    within = found["tau"].unstack()[POSTERS].drop("All")
-    says("08", f"between {within.max():.2f} and {within.min():.2f}")
+        assert (
+            found["low"][method, "invariant trace"] < 0 < found["high"][method, "invariant trace"]
+        )
 
 
 def test_08_on_rescaling():
@@ -173,12 +241,6 @@ def test_08_on_rescaling():
         says("08", f"the trace {growth.loc[measure].iloc[1]:.0f} times larger")
     unmoved = set(growth.index[np.isclose(growth, 1, rtol=0.01).all(axis=1)]) - {"held-out error"}
     assert unmoved == {name for name in table.index if name.endswith("normalised")}
-
-
-def test_08_out_of_domain():
-    others = published("sharpness_ood").query("group == 'Others'").iloc[0]
-    assert 0.95 < others["lowest_error"] <= others["highest_error"] < others["lowest_error"] + 0.01
-    assert published("sharpness_ood").query("group == 'All'").eval("low < 0 < high").all()
 
 
 def test_08_on_diagonal_networks():
