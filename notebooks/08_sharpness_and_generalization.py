@@ -236,8 +236,8 @@ study.figure("images_tau", overall.plot(), scored, alt=alt)
 #
 # - **Test error.** No measure has a τ above 0.1. The three that are neither normalised nor invariant
 #   lean the wrong way, at about −0.2.
-# - **Shifted error.** The invariant trace is made of these very shifts, and it comes first, but only
-#   at 0.14 and 0.18.
+# - **Shifted error.** The invariant trace is made of these very shifts, yet its τ is
+#   only 0.14 and 0.18.
 # - **Noisy error.** The sign depends on the architecture. A larger trace goes with more errors among
 #   the CNNs (0.38), and with fewer among the ViTs (−0.20).
 # - **Learning rate.** The invariant trace falls steeply as the rate rises. But the weights grow with
@@ -272,10 +272,12 @@ show("images_and_shift", taus["shifted_error"], MAIN, "the error on shifted imag
 
 # %% [markdown]
 # Here sharpness does say something. In all four groups without mixup, the poster's measure rises
-# with the error on noisy images, with a τ from 0.48 to 0.74. Among the ViTs that link is lost, or
-# even reversed, when the recipes are pooled. In no group do sharper models clearly do better, on
-# noisy or on shifted images, so we do not see the poster's third finding. It claims that only of
-# some settings, which ours need not be among.
+# with the error on noisy images, with a τ from 0.48 to 0.74. Among the ViTs that link is lost when
+# the recipes are pooled.
+#
+# Do sharper models ever do better, as the poster finds in some settings? Within a recipe, never
+# clearly. Over all ViTs they do on noisy images, but by the trace, and not clearly by the poster's
+# own measure.
 #
 # ## Transformers in the middle of grokking
 #

@@ -205,12 +205,13 @@ def test_08_on_shifted_and_noisy_images():
     unmixed = groups[~groups["group"].str.contains("mixup")].query("measure == @POSTERS")
     says(
         "08",
-        "but only at {} and {}".format(*both(shifted, "invariant trace")),
+        "its τ is only {} and {}".format(*both(shifted, "invariant trace")),
         "the CNNs ({}), and with fewer among the ViTs ({})".format(*both(noisy, "trace")),
         f"a τ from {unmixed['tau'].min():.2f} to {unmixed['tau'].max():.2f}",
     )
     assert list(unmixed["low"] > 0) == [True] * 4
-    assert float(both(noisy, POSTERS)[1]) < 0
+    pooled = noisy.query("group == 'ViT'").set_index("measure")
+    assert max(pooled["high"]["trace"], pooled["tau"][POSTERS]) < 0 < pooled["high"][POSTERS]
     for rows in (groups, shifted_groups):
         assert rows[rows["measure"].isin(SHOWN)]["high"].min() > 0
 
