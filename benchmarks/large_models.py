@@ -64,6 +64,14 @@ def problem(name: str) -> tuple[nn.Module, Callable[[Any, Any], Tensor], Any]:
     return model.eval(), lambda model, batch: model(**batch).loss, batch
 
 
+class KeepFloat64(torch.overrides.TorchFunctionMode):
+    """Skips the casts to float32 in Llama's norms and loss, whose rounding would swamp a step."""
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_cast = function in (Tensor.to, Tensor.float) and args[0].dtype == torch.float64
+        return args[0] if is_cast else function(*args, **kwargs or {})
+
+
 @torch.no_grad()
 def second_difference(model: nn.Module, loss: Callable[[], Tensor], u: Tensor, top: float) -> float:
     """Return the loss's curvature along the unit vector u, in float64 and without autograd."""
@@ -73,10 +81,10 @@ def second_difference(model: nn.Module, loss: Callable[[], Tensor], u: Tensor, t
         nn.utils.vector_to_parameters(weights.add(u, alpha=distance), model.parameters())
         return float(loss())
 
-    # Llama's norms and loss stay in float32, so the step cannot be tiny. Five points allow that.
-    step = math.sqrt(1e-3 * (middle := at(0)) / top)
-    near, far = at(step) + at(-step), at(2 * step) + at(-2 * step)
-    return (16 * near - far - 30 * middle) / (12 * step**2)
+    # A longer step would cross a ReLU's kink, or feel the fourth derivative.
+    with KeepFloat64():
+        step = math.sqrt(1e-5 * (middle := at(0)) / top)
+        return (at(step) + at(-step) - 2 * middle) / step**2
 
 
 def moment_error(H: lihr.Hessian, spectrum: lihr.Spectrum) -> float:

@@ -365,8 +365,9 @@ if stored:
 # −1,992 to 976. Each outer bump stands for about one eigenvalue, which only a log axis can show.
 # Its height is rough, since it rests on two probes.
 #
-# On the right, a bar is two standard errors. The layers' traces sum to about −7,700, and the word
-# and position embeddings, the first two points, give the most. At a minimum no eigenvalue is
+# On the right, a bar is two standard errors. The layers' traces sum to about −7,700, a rough figure,
+# since their errors add up. The word and position embeddings, the first two points, give the most.
+# At a minimum no eigenvalue is
 # negative. But the model never trained on these reviews, so it is at no minimum of their loss,
 # which here bends down more than up. A trace measures sharpness only on data that the model fits.
 #
