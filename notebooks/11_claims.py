@@ -267,9 +267,14 @@ show("claims_curvature", curvature, "Curvature.")
 # %% [markdown]
 # ## The poster's claims
 #
-# The poster of Andriushchenko et al. (2023) asks whether sharpness predicts generalisation. Its claims are not the
-# paper's, and are counted apart. Its models were large and had finished learning, with held-out errors of up to 37%, so the
-# gate allows ours 10 points more. We count a $\tau$ of up to 0.3 as no good correlation.
+# The poster of Andriushchenko et al. (2023) asks whether sharpness predicts generalisation. Its claims are not the paper's, and are
+# counted apart. We agree that sharpness does not rank models by their test error. That it falls as the learning rate rises is clear
+# only for our vision transformers, and that sharper models can do better on noisy images is clear for neither architecture.
+#
+# S1 to S3 rest on [notebook 8](08_sharpness_and_generalization.ipynb)'s convolutional networks (CNNs) and vision transformers, which fit 128
+# handwritten digits. The poster's ImageNet, CLIP and MNLI populations are not run. Their errors go up to 37%, and the gate allows ours
+# 10 points more. Each architecture has its own $\tau$: S1 and S2 must hold for both, and S3, which speaks of some settings, for either.
+# We count a $\tau$ of up to 0.3 as no good correlation.
 
 # %%
 show("claims_poster", ledger[ledger["made_in"] == "poster"], "The poster's claims.")
