@@ -79,8 +79,9 @@ print(study)
 # S_\text{max} = \max_{\lVert \delta / |w| \rVert \le \rho} L(w + \delta) - L(w).$$
 #
 # *Normalised* means that the model's scores for the answers, its logits, are first divided by their
-# standard deviation. **The poster's measure** is the worst case in the L∞ norm, normalised. As a
-# control, we add the **weight norm**, the size of the weights, which knows nothing of curvature.
+# standard deviation. **The poster's measure** is the worst case in the L∞ norm, normalised. We take
+# it at $\rho = 0.002$, so each weight may move by 0.2%. As a control, we add the **weight norm**, the
+# size of the weights, which knows nothing of curvature.
 
 # %%
 POSTERS = {"worst_inf_normalised": "worst case L∞, normalised"}
@@ -130,7 +131,8 @@ def vit(task: lihr.Task) -> nn.Module:
 # %% [markdown]
 # Each is trained at seven learning rates, under two seeds and by four recipes: plain, on images
 # that are *shifted* by up to a pixel, with *mixup*, which blends two images and their labels, or with
-# both. Like the poster, we keep the models that fit: they get at least 99% of their training set right.
+# both. The optimiser is Adam, without weight decay. Like the poster, we keep the models that fit: they
+# get at least 99% of their training set right.
 #
 # `image_sharpness` puts each through [`lihr.sharpness_study`](../docs/curvature.md#ranking-your-checkpoints),
 # which takes your own checkpoints too. It also scores the model on three versions of the test images:
@@ -264,7 +266,12 @@ show("images_and_rate", taus["lr"], MAIN, "the learning rate", scored)
 # %% [markdown]
 # Both traces fall with the rate in every group. The poster finds the same of its own measure, most
 # clearly within such groups. For us that measure clearly falls in 3 of the 8, and among the CNNs
-# with mixup it rises (0.66). We have not found out why.
+# with mixup it rises (0.66).
+#
+# That rise comes from normalising: without it, the same worst case falls (−0.96). Training minimised
+# the plain loss, so a model is not at a minimum of the normalised one. At so small a radius, the *slope*
+# of that loss makes up over four fifths of the measure in this group, and curvature only the rest. A higher
+# rate leaves the scores of the wrong answers more scattered, and the normalised loss higher and steeper.
 
 # %%
 show("images_and_noise", taus["noisy_error"], MAIN, "the error on noisy images", scored)
@@ -273,11 +280,11 @@ show("images_and_shift", taus["shifted_error"], MAIN, "the error on shifted imag
 # %% [markdown]
 # Here sharpness does say something. In all four groups without mixup, the poster's measure rises
 # with the error on noisy images, with a τ from 0.48 to 0.74. Among the ViTs that link is lost when
-# the recipes are pooled.
+# the recipes are pooled. The measure also rises with the error on shifted images, clearly so in 3 of
+# the 4 groups that trained on shifts.
 #
-# Do sharper models ever do better, as the poster finds in some settings? Within a recipe, never
-# clearly. Over all ViTs they do on noisy images, but by the trace, and not clearly by the poster's
-# own measure.
+# Do sharper models ever do better, as the poster finds in some settings? By its own measure, never
+# clearly. By the trace they do over all ViTs, on clean images and on noisy ones.
 #
 # ## Transformers in the middle of grokking
 #

@@ -1,5 +1,6 @@
 """The poster's controlled study: its images, its recipes, and the ids of its runs."""
 
+import copy
 import hashlib
 import inspect
 import re
@@ -7,9 +8,11 @@ import re
 import numpy as np
 import pytest
 import torch
-from helpers import PROJECT
+from helpers import PROJECT, says
 from torch import nn
+from torch.nn import functional as F
 
+import lihr_utils as lihr
 from lihr_utils.claims.evidence import Evidence
 from lihr_utils.claims.ledger import judge
 from lihr_utils.claims.sharpness import IMAGE_MODELS, claims
@@ -60,6 +63,8 @@ def test_a_file_keeps_each_distinct_image_once_with_its_label(tmp_path, order):
         ({"images": COLOURED * np.nan}, "must be finite numbers"),
         ({"images": COLOURED[:, :2, :2]}, "at least 4 pixels a side"),
         ({"labels": np.zeros(20)}, "at least two classes"),
+        ({"labels": np.array([0, 1, 1, np.nan] * 5)}, "has the label nan"),
+        ({"labels": np.arange(20) / 2}, "has the label 0.5"),
         ({"labels": np.array([{}] * 20)}, "arrays of numbers or text"),
         ({"images": COLOURED[:8], "labels": NAMES[:8]}, "image_train=8: must be .* from 1 to 7"),
     ],
@@ -125,6 +130,37 @@ def test_the_notebook_and_the_ledger_run_on_a_users_own_images(tmp_path):
     assert scored[["worst_inf_normalised", "invariant_trace", "noisy_error"]].notna().all(axis=None)
     assert list(scored["error"]) == pytest.approx(list(1 - scored["test_acc"]))
     assert judge(claims()[0], Evidence(names["study"]))["count"] == 4
+
+
+def test_why_the_posters_measure_rises_with_the_rate_among_cnns_with_mixup(tmp_path):
+    """Train the two ends of that group again, and hold the notebook's explanation to them."""
+    names = {"__name__": "__main__", "lihr": lihr, "nn": nn}
+    (code,) = (code for _, code in code_cells(NOTEBOOK) if "def cnn(" in code)
+    exec(code, names)
+    study = lihr.Study("small", train=True, device="cpu", workers=1, results=tmp_path)
+    task = lihr.experiments.image_task(study.profile)
+    arms = lihr.experiments.image_arms(study.profile, [BySource("cnn", "0" * 16, names["cnn"])])
+    slowest, *_, fastest = (arm for arm in arms if arm.label == "Mixup")
+    batch = images, labels = task.splits["train"]
+
+    def loss(model, batch):
+        return F.cross_entropy(lihr.normalize_logits(model(batch[0])), batch[1])
+
+    def slope(model):
+        weights = list(model.parameters())
+        pairs = zip(weights, torch.autograd.grad(loss(model, batch), weights), strict=True)
+        return sum((w * g).abs().sum().item() for w, g in pairs)
+
+    ends = []
+    for arm in (slowest, fastest):
+        model = study.runs(task, arm, [0])["run"].item().model()
+        rise = lihr.worst_sharpness(model, loss, [batch], 0.002, progress=False)
+        assert 0.8 * rise < 0.002 * slope(model) < rise
+        wrong = model(images)[F.one_hot(labels) == 0].view(len(labels), -1)
+        scatter, by_batch = wrong.std(dim=1).mean().item(), slope(copy.deepcopy(model).train())
+        ends.append([rise, slope(model), by_batch, loss(model, batch).item(), scatter])
+    assert np.less(*ends).all()
+    says("08", "over four fifths of the measure")
 
 
 def test_the_one_method_that_is_a_function_has_an_id_without_compiled_code():

@@ -196,6 +196,8 @@ def test_08_on_the_learning_rate_of_images():
         f"clearly falls in {(posters['high'] < 0).sum()} of the {len(posters)}",
         f"with mixup it rises ({posters['tau']['CNN, mixup']:.2f})",
     )
+    mixup = groups.query("group == 'CNN, mixup'").set_index("measure")["tau"]
+    says("08", f"the same worst case falls ({mixup['worst case L∞']:.2f})")
     assert whole.query("measure == 'weight norm'")["low"].min() > 0.5
     assert groups[groups["measure"].str.endswith("trace")]["tau"].max() < 0
 
@@ -210,10 +212,12 @@ def test_08_on_shifted_and_noisy_images():
         f"a τ from {unmixed['tau'].min():.2f} to {unmixed['tau'].max():.2f}",
     )
     assert list(unmixed["low"] > 0) == [True] * 4
-    pooled = noisy.query("group == 'ViT'").set_index("measure")
-    assert max(pooled["high"]["trace"], pooled["tau"][POSTERS]) < 0 < pooled["high"][POSTERS]
-    for rows in (groups, shifted_groups):
-        assert rows[rows["measure"].isin(SHOWN)]["high"].min() > 0
+    with_shifts = shifted_groups.query("group.str.contains('shifts') and measure == @POSTERS")
+    says("08", f"in {(with_shifts['low'] > 0).sum()} of the {len(with_shifts)} groups that trained")
+    for rows in (noisy, on_images("error")[0]):
+        assert rows.query("group == 'ViT' and measure == 'trace'")["high"].item() < 0
+    for name in ("error", "noise", "shift"):
+        assert published(f"images_and_{name}").query("measure == @POSTERS")["high"].min() > 0
 
 
 def test_08_on_the_grokking_transformers():

@@ -99,6 +99,13 @@ def test_errors_with_names_go_to_the_models_of_those_names(kind):
     assert found[["model", "error"]].to_numpy().tolist() == [["a", 0.1], ["b", 0.2]]
 
 
+def test_errors_by_name_may_be_tensors_and_the_names_may_be_steps():
+    models = {200: Quartic(2), 100: Quartic(1)}
+    tensors = {100: torch.tensor(0.25), 200: torch.tensor(0.5)}
+    for errors in (tensors, pd.Series([0.25, 0.5], range(100, 300, 100))):
+        assert list(study_of(models, errors).measures["error"]) == [0.5, 0.25]
+
+
 def test_a_checkpoint_that_fails_is_named_and_costs_no_other():
     models = [Quartic(1), Quartic("nan"), partial(open, "no such checkpoint"), Quartic(2)]
     with pytest.warns(UserWarning, match="Model [12] is left out"):
@@ -127,7 +134,9 @@ def test_models_of_two_sizes_get_a_warning():
     [
         ({"models": Quartic(1)}, "must be a list, a generator or a mapping"),
         ({"models": iter([])}, "models is empty"),
-        ({"models": ["a.pt"] * 4}, "model is a str: must be a torch.nn.Module"),
+        ({"models": ["a.pt"] * 4}, "type str: .* give a function that builds the model"),
+        ({"models": {"a": Quartic(1)}, "errors": {"b": 0.1}}, r"lacks the models \['a'\]"),
+        ({"errors": set(ERRORS)}, "must be a function of the model, or a number for each"),
         ({"errors": [0.1]}, "error has 1 values for 4 models"),
         ({"errors": 0.1}, "error=0.1: must be a function of the model, or a number for each"),
         ({"errors": {"trace": ERRORS}}, r"errors has \['trace'\]"),

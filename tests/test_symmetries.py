@@ -143,6 +143,7 @@ def test_bad_input_is_refused_with_its_cause():
     task = task_of(GROUPS["S4"][0])
     for arguments, cause in [
         (["add"], "must be a Task"),
+        ([task, None, 1.5], "seed=1.5: must be a whole number"),
         ([task, [torch.neg]], "must be a dict"),
         ([task, {"mine": lambda x: x[0]}], "'mine' must return a tensor"),
         ([task, {"mine": lambda x: x // 2}], "'mine' must rearrange"),

@@ -4,9 +4,9 @@ import gc
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from functools import partial
-from numbers import Real
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor, nn
@@ -95,25 +95,33 @@ def sharpness_study(
 
 
 def _targets(errors: Any) -> dict[str, Any]:
-    several = isinstance(errors, Mapping) and not any(isinstance(x, Real) for x in errors.values())
+    several = isinstance(errors, Mapping) and not any(map(_is_one_value, errors.values()))
     targets = dict(errors) if several or isinstance(errors, pd.DataFrame) else {"error": errors}
     if not targets or any(not isinstance(name, str) or name in _TAKEN for name in targets):
         raise ValueError(f"errors has {list(targets)}: must have names, not {', '.join(_TAKEN)}.")
     return targets
 
 
+def _is_one_value(value: Any) -> bool:
+    return np.isscalar(value) or getattr(value, "ndim", None) == 0
+
+
 def _for_each(name: str, given: Any, models: Any) -> Callable[[nn.Module], float] | list[Any]:
     """Return a function as it is, and otherwise a value for each model, by name if it has one."""
     if callable(given) and name != "group":
         return given
-    if isinstance(given, pd.Series) and not isinstance(given.index, pd.RangeIndex):
-        given = given.to_dict() if isinstance(models, Mapping) else list(given)
+    if isinstance(given, pd.Series) and isinstance(models, Mapping):
+        # Evenly spaced names, such as steps, can be a RangeIndex too.
+        named = not isinstance(given.index, pd.RangeIndex) or models.keys() <= set(given.index)
+        given = given.to_dict() if named else given
     if isinstance(given, Mapping):
-        if not isinstance(models, Mapping) or models.keys() - given.keys():
-            raise ValueError(f"{name} goes by name, so models must map those names, and no other.")
+        if not isinstance(models, Mapping):
+            raise ValueError(f"{name} goes by name, so models must be a mapping by those names.")
+        if missing := [key for key in models if key not in given]:
+            raise ValueError(f"{name} goes by name, and lacks the models {brief(missing)}.")
         given = [given[key] for key in models]
     try:
-        if isinstance(given, str):
+        if isinstance(given, str | set):  # a set has no order
             raise TypeError
         values = [each if name == "group" else float(each) for each in given]
     except (TypeError, ValueError):
@@ -137,7 +145,7 @@ def _rows(models: Any, measure: Callable[[nn.Module], Any], progress: bool) -> l
             name, is_loader = names[len(rows)] if names else len(rows), _is_loader(item)
             screen.status(len(rows) / len(models) if isinstance(models, Sized) else 0, f"{name}")
             try:
-                values = measure(item() if is_loader else item)
+                values = measure(_module(item() if is_loader else item))
                 rows.append({"model": name, "status": "measured"} | values)
             except Exception as error:
                 rows.append({"model": name, "status": f"{type(error).__name__}: {error}"})
@@ -150,6 +158,15 @@ def _rows(models: Any, measure: Callable[[nn.Module], Any], progress: bool) -> l
     if all(row["status"] != "measured" for row in rows):
         raise ValueError(f"No model could be measured. {rows[0]['status']}")
     return rows
+
+
+def _module(model: Any) -> nn.Module:
+    if not isinstance(model, nn.Module):
+        raise ValueError(
+            f"It is of type {type(model).__name__}: must be a torch.nn.Module. For a path or a "
+            "state dict, give a function that builds the model, loads it and returns it."
+        )
+    return model
 
 
 def _is_loader(item: Any) -> bool:

@@ -9,7 +9,7 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
-from lihr_utils.checks import brief
+from lihr_utils.checks import brief, whole_number
 from lihr_utils.symmetries.affine import affine_maps
 from lihr_utils.symmetries.group import Group
 from lihr_utils.symmetries.relabelling import relabellings
@@ -69,7 +69,7 @@ def find_symmetries(task: Task, candidates: Candidates | None = None, seed: int 
     """
     if not isinstance(task, Task):
         raise ValueError(f"task={brief(task)}: must be a Task, such as modular_task('add', 97).")
-    rng = np.random.default_rng(seed)
+    rng = np.random.default_rng(whole_number("seed", seed, 0))
     table = Table(task, rng)
     given = dict(_as_maps({} if candidates is None else candidates, table))
     group, rejected = Group(len(table.labels)), {}

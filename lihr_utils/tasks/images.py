@@ -74,6 +74,8 @@ def _read(path: str) -> tuple[np.ndarray, np.ndarray]:
             f"shape {labels.shape}: must be finite numbers of shape (count, height, width), with "
             "any channels before the height or after the width, and one label for each image."
         )
+    if labels.dtype.kind == "f" and len(odd := labels[labels != labels.round()]):
+        raise ValueError(f"images={path!r} has the label {odd[0]}: must be a whole number or text.")
     if len(np.unique(labels)) < 2:
         raise ValueError(f"images={path!r}: its labels must name at least two classes.")
     return images, labels
