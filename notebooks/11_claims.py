@@ -177,6 +177,7 @@ def said_once(names: list[str], reasons: pd.Series) -> list[str | None]:
 
 
 def show(name: str, rows: pd.DataFrame, caption: str, **beside: pd.Series) -> None:
+    untested = rows["verdict"] == "not tested"
     shown = {
         "Claim": rows["claim"] + ". " + rows["quantity"],
         "Verdict": in_words(rows) + ", at " + rows["profile"],
@@ -184,7 +185,7 @@ def show(name: str, rows: pd.DataFrame, caption: str, **beside: pd.Series) -> No
         "Held to": rows["paper_text"],
         **beside,
         "Claimed": rows["says"],
-        "Why": said_once(list(rows["claim"]), rows["reason"]),
+        "Why": rows["reason"].mask(untested, said_once(list(rows["claim"]), rows["reason"])),
     }
     study.table(name, rows, caption, origin, pd.DataFrame(shown))
 
