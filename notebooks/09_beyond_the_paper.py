@@ -17,13 +17,13 @@
 # # 9. Beyond the paper: what groks fastest?
 #
 # The paper compares its methods at one learning rate, one initialisation and one optimiser. Each of those
-# moves grokking too. If they are all tuned alike, what gets to 99% on held-out inputs first, and does LIHR
-# still add to it?
+# moves grokking too. If they are all tuned, what gets to 99% on held-out inputs first and stays there, and does
+# LIHR still add to it?
 #
-# **The answer.** The optimiser Muon gets there first, but **its fast recipe does not hold**. On the paper's
-# model and $a \times b$ it touches 99% after a median of 150 steps. Then every seed falls back, the worst to
-# 39%. Norm clipping at its authors' rate takes 420 steps, and all three of its seeds stayed there for the 100
-# steps that we watched. LIHR saves steps at a low learning rate, but a higher rate alone saves more, less steadily.
+# **The answer.** Use the optimiser Muon, small embeddings, and **a high learning rate that soon falls**. On the
+# paper's model at $p = 97$, that reaches 99% after a median of 125 steps on $a + b$ and 105 on $a \times b$. Under
+# each of five fresh seeds it then stays there for 1,000 more steps. At a constant rate, Muon touches 99% and falls
+# back. LIHR does not make the recipe faster, and the recipe does not solve $a^2 + ab + b^2$.
 #
 # **What the paper says** (Appendix C.2): a small initialisation helps on addition, and does not suffice on
 # harder tasks. The other contestants are not in it. The best public figure that we know for its model is
@@ -41,11 +41,14 @@ fresh_since = 0.0  # runs finished before this POSIX time are trained again
 backend = "local"  # or stack, gpus, slurm: see docs/scaling.md
 
 # %% tags=["plan"]
+from collections.abc import Iterable
 from dataclasses import asdict
+from typing import Any
 
 import matplotlib.pyplot as plt
 import pandas as pd
 import seaborn as sns
+import torch
 from scipy.stats import qmc
 
 import lihr_utils as lihr
@@ -55,6 +58,200 @@ sizes, task, seeds = study.profile.leaderboard, study.profile.tasks[0], study.pr
 print(study)
 
 # %% [markdown]
+# ## The recipe
+#
+# These are all of its settings. The rest are the defaults of `lihr.RunConfig`, which are the paper's: two layers
+# of width 128, batches of 512, and half of the pairs for training. It uses no partners, so nothing held out can leak.
+
+# %% tags=["plan"]
+recipe = {
+    "optimizer": "muon",
+    "lr": 0.03,  # 300 times the paper's
+    "weight_decay": 0.75,
+    "init_std": 0.1,  # embeddings ten times smaller than PyTorch's default
+    "schedule": "halving",  # down to a fiftieth of the rate
+    "halve_from": 80,
+    "halve_every": 50,
+}
+
+# %% [markdown]
+# To train it, which takes under a minute on one CPU core:
+#
+# ```python
+# run = lihr.train(lihr.RunConfig(task="add", p=97, max_steps=300, eval_every=5, **recipe))
+# run.steps_to_grok
+# ```
+#
+# Here is the same in plain PyTorch, for a new transformer with its layers in `model.blocks`.
+
+
+# %%
+def share_of_rate(step: int) -> float:
+    return max(0.5 ** (max(step - 80, 0) / 50), 1 / 50)
+
+
+def train_by_recipe(model: torch.nn.Module, batches: Iterable) -> None:
+    for module in model.modules():
+        if isinstance(module, torch.nn.Embedding):
+            module.weight.data *= 0.1
+    matrices = [w for w in model.blocks.parameters() if w.ndim == 2]
+    rest = [w for w in model.parameters() if not any(w is matrix for matrix in matrices)]
+    optimizers = [
+        torch.optim.Muon(matrices, lr=0.03, weight_decay=0.75, adjust_lr_fn="match_rms_adamw"),
+        torch.optim.AdamW(rest, lr=0.03, weight_decay=0.75, betas=(0.9, 0.98)),
+    ]
+    schedules = [torch.optim.lr_scheduler.LambdaLR(each, share_of_rate) for each in optimizers]
+    for inputs, labels in batches:
+        model.zero_grad()
+        torch.nn.functional.cross_entropy(model(inputs), labels).backward()
+        for each in optimizers + schedules:
+            each.step()
+
+
+# %% [markdown]
+# ## Does it hold?
+#
+# We tuned it on a validation split (see *How the recipe was tuned*, below), froze it, and only then ran five seeds that no other
+# run had used. Each seed has its own split, start and batches. Every held-out input is scored **every 5 steps**, and a run
+# *stays* if no score after its first 99% is below 99%.
+#
+# The recipe is made for the paper's size. `small` trains it there, and every other profile shows those runs.
+
+# %% tags=["plan"]
+full_size = study if study.profile.name == "small" and not overrides else study.published("small")
+watched = full_size.profile.confirmation | {"eval_every": 5, "fixed_budget": True}
+
+
+def muon(label: str, settings: dict, method: str = "weight_decay", **changes: Any) -> lihr.Arm:
+    return lihr.Arm(method, label, **(watched | settings | changes))
+
+
+fresh_seeds = range(2000, 2005)
+fresh = full_size.runs(["add", "mul"], muon("Recipe", recipe, max_steps=1150), fresh_seeds)
+
+
+# %% tags=["hide-input"]
+def held_out(runs: pd.DataFrame) -> pd.DataFrame:
+    return lihr.curves(runs).query("split == 'test'")
+
+
+def after_99(runs: pd.DataFrame) -> pd.DataFrame:
+    """Add how long each run was watched after its first 99%, and its lowest score in that time."""
+    lowest = held_out(runs).query("step > steps_to_99").groupby("id").accuracy.min()
+    return runs.assign(watched=runs.steps - runs.steps_to_99, lowest_after_99=runs.id.map(lowest))
+
+
+def draw(runs: pd.DataFrame, ax: plt.Axes, hue: str = "seed", legend: bool = True) -> None:
+    if len(curves := held_out(runs)):
+        look = {"hue": hue, "palette": "colorblind", "legend": legend, "estimator": None}
+        sns.lineplot(curves, x="step", y="accuracy", ax=ax, **look)
+    ax.axhline(0.99, color="grey", linestyle=":")
+    ax.set(xlabel="step", ylabel="held-out accuracy", ylim=(0, 1.03))
+
+
+# %%
+figure, axes = plt.subplots(2, 2, figsize=(10, 5.4), width_ratios=[1, 2], layout="constrained")
+for (early, late), (title, own) in zip(axes, fresh.groupby("task_title", sort=False), strict=True):
+    draw(own, early, legend=False)
+    draw(own, late, legend=late is axes[0, 1])
+    early.set(title=f"{title}: the first 200 steps", xlim=(0, 200))
+    late.set(title=f"{title}: the whole run, from 98% up", ylim=(0.98, 1.001), ylabel="")
+if axes[0, 1].get_legend():
+    sns.move_legend(axes[0, 1], "lower right", ncols=5)
+alt = "Held-out accuracy of the recipe under five fresh seeds, on addition and multiplication."
+full_size.figure("recipe", figure, fresh, alt=alt)
+
+# %% [markdown]
+# A line is one seed, and the dotted line is 99%. The right panels magnify the top, where a dip would show.
+
+# %% tags=["hide-input"]
+columns = {"task_title": "Task", "seed": "Seed", "steps_to_99": "Steps to 99%"}
+columns |= {"watched": "Steps watched after that", "lowest_after_99": "Lowest in that time"}
+formats = dict.fromkeys(["Steps to 99%", "Steps watched after that"], "{:,.0f}")
+formats |= {"Seed": "{}", "Lowest in that time": "{:.2%}"}
+each = after_99(fresh)[["task", *columns, "held"]]
+caption = "The recipe on the paper's model at p = 97, scored every 5 steps."
+full_size.table(
+    "recipe", each, caption, fresh, each[list(columns)].rename(columns=columns), formats
+)
+
+# %% [markdown]
+# ## Why the rate must fall
+#
+# Take the first of those seeds on $a \times b$, and train it with and without the schedule. This time we score
+# **every step**. The two runs are the same until step 80.
+
+# %% tags=["plan"]
+constant = {name: recipe[name] for name in ("optimizer", "lr", "weight_decay", "init_std")}
+closely = {"eval_every": 1, "max_steps": 220}
+arms = [muon("Recipe", recipe, **closely), muon("Constant rate", constant, **closely)]
+every_step = full_size.runs("mul", arms, fresh_seeds[:1])
+
+# %%
+figure, ax = plt.subplots(figsize=(8, 3.4), layout="constrained")
+draw(every_step, ax, hue="arm")
+if ax.get_legend():
+    ax.get_legend().set_title("")
+alt = "Held-out accuracy at every step, with a falling learning rate and with a constant one."
+full_size.figure("recipe_constant_rate", figure, every_step, alt=alt)
+
+# %% [markdown]
+# At the constant rate, the model reaches 99% at step 110 and is down to 28% at step 141. Its training accuracy drops
+# to 29% with it, so this is an unstable optimiser, and not overfitting. Muon evens out each update, so its steps do not
+# shrink as the gradient does: they stay as large as the rate says, even when the model is already right. The schedule shrinks
+# them, and the same run then never falls below 99%.
+#
+# This also shows what a score every 5 steps can catch. The collapse lasts 18 steps, so it cannot be missed. The two shallow dips
+# after it last 3 steps and 1, and one that short could hide between two scores in the ten runs above.
+#
+# ## Does LIHR add anything, and does the recipe carry over?
+#
+# LIHR-RAND joins the recipe under the same seeds, with partners from the training set, the paper's $\alpha = 0.2$, and
+# the $\sigma$ that the search below chose for it with Muon. These runs stop 50 steps after 99%, so they
+# test speed alone. We also try the recipe, unchanged, on $a^2 + ab + b^2$ with 90% of its pairs, for 400 steps.
+
+# %% tags=["plan"]
+arm = muon("Recipe + LIHR", recipe, "lihr_rand", sigma=0.0075, max_steps=400, fixed_budget=False)
+with_lihr = full_size.runs(["add", "mul"], arm, fresh_seeds)
+quadratic = full_size.runs("quad", muon("Recipe", recipe, max_steps=400), fresh_seeds[:3])
+
+
+# %% tags=["hide-input"]
+def in_words(saving: Any) -> str:
+    """A loss of many hundred per cent reads better as a factor."""
+    if saving.at_least != saving.at_most and saving.at_most < -1:
+        return f"none: it takes over {int(1 - saving.at_most)} times the steps"
+    return str(saving)
+
+
+numbers, shown = [], []
+for title, own in fresh.groupby("task_title", sort=False):
+    both = [own, with_lihr[with_lihr.task_title == title]]
+    saving = lihr.compare(both[1], own)
+    steps = lihr.summarize(pd.concat(both), by="method").set_index("method")
+    numbers.append({"task": own.task.iloc[0], **steps["mean"], **asdict(saving)})
+    shown.append([title, *steps.text, in_words(saving)])
+shown = pd.DataFrame(shown, columns=["Task", "Recipe", "Recipe + LIHR", "Steps that LIHR saves"])
+caption = "Steps to 99% as mean ± standard deviation, and the share saved with its 95% interval."
+full_size.table("recipe_lihr", pd.DataFrame(numbers), caption, pd.concat([fresh, with_lihr]), shown)
+
+columns = {"seed": "Seed", "steps_to_99": "Steps to 99%", "lowest_after_99": "Lowest after that"}
+columns |= {"train_acc": "Last training accuracy", "test_acc": "Last held-out accuracy"}
+formats = dict.fromkeys(columns.values(), "{:.1%}") | {"Seed": "{}", "Steps to 99%": "{:.0f}"}
+each = after_99(quadratic)[list(columns)]
+caption = "The recipe on a² + ab + b², for 400 steps. A dash means that it did not get there."
+full_size.table("recipe_quadratic", each, caption, quadratic, each.rename(columns=columns), formats)
+
+# %% [markdown]
+# **LIHR adds no speed here.** A negative share is a loss. On $a \times b$ it takes 25% more steps, and is later under every
+# seed. On $a + b$ it takes 11% more, with an interval that includes zero. We did not tune $\sigma$ again for the recipe.
+#
+# **The recipe fails on the quadratic.** No seed gets past 38% on held-out inputs within the 400 steps, by which the rate is
+# at its floor. They end at 15% to 21%, with about two thirds of the training set right. We did not tune it for this task.
+#
+# The rest of this notebook shows where the recipe comes from: a contest that Muon wins, and the tuning that
+# makes it stay. It ends with what LIHR gains at lower rates.
+#
 # ## The contestants
 #
 # LIHR decides where the gradient $g$ is taken, and an optimiser decides what is done with it. So the two
@@ -256,7 +453,7 @@ shown = pd.DataFrame(index=board.index.rename("Entry")).assign(**{
     "Steps to 99%": lihr.summarize(race, by=["arm"]).set_index("arm").text,
     "Seeds that stayed": board.held.map(lambda count: f"{count:.0f} of {len(seeds)}"),
     "Seconds": seconds.text.where(seconds["mean"].notna()),
-    "Steps that LIHR saves": pd.Series({label: str(each) for label, each in saved.items()}),
+    "Steps that LIHR saves": pd.Series({label: in_words(each) for label, each in saved.items()}),
 })  # fmt: skip
 caption = "The leaderboard, as mean ± standard deviation over seeds."
 caption += "".join(f" Timed on {name}." for name in race.hardware.dropna().unique())
@@ -293,27 +490,20 @@ if not panels:
     figure.add_subplot()  # to be marked "not run"
 for place, ((title, label), own) in enumerate(panels):
     ax = figure.add_subplot(-(-len(panels) // 3), 3, place + 1, title=f"{label}\n{title}")
-    held_out = own[own.split == "test"]
-    sns.lineplot(
-        held_out, x="step", y="accuracy", hue="seed", palette="colorblind", legend=place == 0
-    )
-    ax.axhline(0.99, color="grey", linestyle=":")
-    ax.set(
-        xlim=(0, curves.step.max()), ylim=(0, 1.03), ylabel="held-out accuracy" * (place % 3 == 0)
-    )
+    draw(confirmation[confirmation.id.isin(own.id)], ax, legend=place == 0)
+    ax.set(xlim=(0, curves.step.max()), ylabel="held-out accuracy" * (place % 3 == 0))
 alt = "Held-out accuracy against steps for the winner, alone and with LIHR, and for norm clipping."
 study.figure("confirmation", figure, confirmation, alt=alt)
 
 # %% [markdown]
-# A line is one seed, and it ends ten evaluations after it first touches the dotted 99%. Muon shoots up and then
-# swings: three of its six runs drop below 50%. Their training accuracy drops with it, so this is an unstable
-# optimiser and not overfitting. With LIHR it is slower, and its dips are shallower. Norm clipping climbs and stays.
+# A line is one seed, and it ends ten evaluations after it first touches the dotted 99%. **The winner does not hold.**
+# On $a \times b$ it touches 99% after a median of 150 steps. Then every seed falls back, the worst to 39%, and over both
+# tasks three of its six runs drop below 50%. Its rate is constant, so it swings, as in *Why the rate must fall*.
+# With LIHR it is slower, and its dips are shallower. Norm clipping takes 420 steps, and stayed for the 100 steps that we watched.
 
 # %% tags=["hide-input"]
-since_99 = curves.step >= curves.id.map(confirmation.set_index("id").steps_to_99)
-lowest = curves[since_99 & (curves.split == "test")].groupby("id").accuracy.min()
-each = confirmation[["task", "task_title", "arm", "seed", "steps_to_95", "steps_to_99", "held"]]
-each = each.assign(lowest_after_99=confirmation.id.map(lowest))
+kept = ["task", "task_title", "arm", "seed", "steps_to_95", "steps_to_99", "held"]
+each = after_99(confirmation)[[*kept, "lowest_after_99"]]
 columns = {"task_title": "Task", "arm": "Entry", "seed": "Seed", "steps_to_95": "Steps to 95%"}
 columns |= {"steps_to_99": "Steps to 99%", "lowest_after_99": "Lowest after that"}
 formats = {"Steps to 95%": "{:,.0f}", "Steps to 99%": "{:,.0f}", "Lowest after that": "{:.2%}"}
@@ -325,6 +515,54 @@ study.table("confirmation", each, caption, confirmation, shown, formats)
 
 # %% [markdown]
 # Norm clipping takes a median of 400 steps to 95% in our code, against the 550 that its authors report.
+#
+# ## How the recipe was tuned
+#
+# We started from the winner, and let its rate fall from step 120. Each trial is at the paper's size, and is scored
+# every 10 steps on a tenth of its training set. We picked each next trial from the results so far, and these are all of them.
+
+# %% tags=["plan"]
+first = recipe | {"lr": 0.02, "weight_decay": 1.1, "init_std": 1.0, "halve_from": 120}
+smaller = first | {"init_std": 0.1}
+trials = [  # round, settings, steps, and the seeds on each task
+    (1, first, 300, {"add": [3, 4], "mul": [3, 4]}),
+    (1, smaller, 300, {"add": [3, 4], "mul": [3, 4]}),
+    (2, smaller, 200, {"add": [1001]}),
+    (2, smaller | {"lr": 0.01, "weight_decay": 2.2}, 200, {"add": [4, 1001]}),
+    (2, first | {"init_std": 0.02}, 200, {"add": [4, 1001]}),
+    (2, recipe | {"halve_from": 120}, 200, {"add": [4, 1001]}),
+    (2, recipe, 200, {"add": [4, 1001], "mul": [4]}),
+]
+tuning = []
+for number, settings, steps, seeds_on in trials:
+    arm = muon(f"{number}", settings, max_steps=steps, eval_every=10, validation_fraction=0.1)
+    tuning += [full_size.runs(name, arm, own) for name, own in seeds_on.items()]
+tuning = pd.concat(tuning, ignore_index=True).fillna({"init_std": 1.0})
+first_attempt = full_size.runs("add", muon("First attempt", first, max_steps=300), [1000, 1001])
+
+# %% tags=["hide-input"]
+columns = {"arm": "Round", "lr": "Rate", "weight_decay": "Decay", "init_std": "Embeddings"}
+columns |= {"halve_from": "Halving from"}
+tuning["result"] = [
+    f"{run.task_title}, seed {run.seed}: {text}"
+    for run, text in zip(tuning.itertuples(), lihr.summarize(tuning, by="id").text, strict=True)
+]
+shown = tuning.groupby(list(columns), sort=False).result.agg("; ".join).reset_index()
+shown = shown.rename(columns=columns | {"result": "Steps to 99% on validation"})
+each = tuning[[*columns, "task", "seed", "steps", "steps_to_99", "held"]]
+formats = dict.fromkeys(list(columns.values())[1:], "{:g}")
+caption = "Every tuning run of the recipe. The last row is the recipe."
+full_size.table(
+    "recipe_tuning", each.rename(columns={"arm": "round"}), caption, tuning, shown, formats
+)
+
+# %% [markdown]
+# **Our first attempt failed.** In round 1 all eight runs stayed, so we froze the first row, which leaves the embeddings
+# alone, and began on $a + b$ with the fresh seeds 1000 to 1004. Seed 1000 reached 99% at step 130 and stayed until step 300. Seed 1001
+# crept up to it at step 255, and then slipped to 98.8%. One slip is a failure, so we broke off there, and the other runs were never finished.
+#
+# Round 2 made seed 1001 a tuning seed. Small embeddings and a higher rate make the climb early and steep, and the earlier
+# halving brings the rate down by the time that it ends. We froze the last row, and tested it on the seeds 2000 to 2004, as shown at the top.
 #
 # ## Where LIHR's gain comes from
 #
@@ -369,7 +607,7 @@ for (name, value), own in swept.groupby(["setting", "value"], sort=False):
     steps = lihr.summarize(own, by=["method"]).set_index("method")
     saving = lihr.compare(own[own.method == "lihr_rand"], own[own.method == "weight_decay"])
     numbers.append({"setting": name, "value": value, **steps["mean"], **asdict(saving)})
-    shown.append([names[name].capitalize(), f"{value:g}", *steps.text, str(saving)])
+    shown.append([names[name].capitalize(), f"{value:g}", *steps.text, in_words(saving)])
 shown = pd.DataFrame(
     shown, columns=["Setting", "Value", "Weight decay", "LIHR-RAND", "Steps saved"]
 )
@@ -397,10 +635,9 @@ study.table("small_init", steps, "Weight decay, from two sizes of embeddings.", 
 #
 # ## What to take from this
 #
-# - **Muon at its winning rate is a record, and not a recipe.** It shows how early 99% can be touched. A few steps
-#   later, the same model may get most inputs wrong.
-# - **To get there and stay, try norm clipping at its authors' rate:** `optimizer="norm_clip", lr=1e-3`. We ran
-#   that only on $a \times b$ at the paper's size. In the search, at reduced size, no rate under 0.003 got there within 1,000 steps.
+# - **To get there fast and stay, use the recipe:** Muon at a high rate, which falls as the accuracy climbs.
+#   It is tuned for this model and these two tasks. Elsewhere, tune `halve_from` first, with `validation_fraction=0.1`.
+# - **The first touch of 99% is not enough.** A few steps later, the same model may get most inputs wrong. Keep training, and score often.
 # - **Tune the learning rate before you add LIHR,** and tune it again afterwards.
 #
 # The search had one seed and a small validation split, so it finds good settings and not the best. AdamW shows
@@ -411,6 +648,7 @@ study.table("small_init", steps, "Weight decay, from two sizes of embeddings.", 
 #
 # ## Something to try
 #
+# - Train the recipe with `task="sub"`, or with `p=47`. Does it still hold, and does a later `halve_from` help?
 # - Choose for steadiness: sort `complete(search)` by `"held"` first, descending. Who wins then?
 # - Set `overrides = {"search_trials": 24}`. The earlier trials are kept. Does the ranking survive a finer search?
 # - Set `overrides = {"tasks": ["sub"]}`. No mirrored pair helps there. Is the winner the same?

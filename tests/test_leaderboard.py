@@ -1,4 +1,4 @@
-"""Notebook 09's search, race and confirmation, run from its own cells, and what it says of them."""
+"""Notebook 09's recipe and contest, run from its own cells, and what it says of them."""
 
 from types import SimpleNamespace
 
@@ -6,17 +6,24 @@ import jupytext
 import pandas as pd
 import pytest
 import torch
-from helpers import PROJECT, published, says
+from helpers import PROJECT, published, says, tiny
+
+from lihr_utils.methods.optimizers import rate_factor
+from lihr_utils.runs.trainer import Trainer
 
 SMALLER = {"contestants": ["adamw"], "search_trials": 3, "seeds": [1, 0]}
 SMALLER |= {"vary_init_std": [1], "vary_lr": [3e-3], "vary_train_fraction": [0.5]}
+
+
+def is_loop(cell):
+    return "def train_by_recipe" in cell.source
 
 
 def contest(profile, results, train=False, **overrides):
     names = {}
     given = {"profile": profile, "results": results, "train": train, "overrides": overrides}
     for cell in jupytext.read(PROJECT / "notebooks" / "09_beyond_the_paper.py").cells:
-        if {"parameters", "plan"} & set(cell.metadata.get("tags", [])):
+        if {"parameters", "plan"} & set(cell.metadata.get("tags", [])) or is_loop(cell):
             exec(cell.source, names)
             names |= given | {"device": "cpu", "workers": 1}
     return SimpleNamespace(**names)
@@ -25,6 +32,92 @@ def contest(profile, results, train=False, **overrides):
 @pytest.fixture(scope="module")
 def small(tmp_path_factory):
     return contest("small", tmp_path_factory.mktemp("results"))
+
+
+def since_99(run):
+    return run.history[run.history.step >= run.steps_to_grok]
+
+
+def test_the_recipe_holds_on_the_papers_model_under_fresh_seeds(small):
+    fresh = small.fresh
+    papers = {"p": 97, "width": 128, "layers": 2, "batch_size": 512, "train_fraction": 0.5}
+    for run in fresh.run:
+        assert run.settings.items() >= (papers | small.recipe).items()
+        assert not {"partners", "validation_fraction"} & run.settings.keys()
+        after = since_99(run)
+        assert after.test_acc.min() >= 0.99
+        assert after.step.max() - after.step.min() >= 1000
+        assert set(after.step.diff().dropna()) == {5}
+    assert dict(fresh.groupby("task").seed.nunique()) == {"add": 5, "mul": 5}
+    earlier = [small.tuning, small.first_attempt, small.search, small.race, small.confirmation]
+    assert not set(fresh.seed) & set(pd.concat(earlier).seed)
+    median = fresh.groupby("task").steps_to_99.median()
+    assert median.max() <= 200
+    says("09", f"a median of {median['add']:.0f} steps on $a + b$ and {median['mul']:.0f} on")
+
+
+def test_the_plain_loop_is_the_recipe(small):
+    config = tiny(**small.recipe, batch_size="full", max_steps=90, fixed_budget=True)
+    trainer, model = Trainer(config, torch.device("cpu")), tiny().build_model().double()
+    trainer.model.double().load_state_dict(model.state_dict())
+    trainer.model.scale_embeddings(small.recipe["init_std"])
+    trainer.run()
+    small.train_by_recipe(model, [trainer.task.splits["train"]] * 90)
+    torch.testing.assert_close(model.state_dict(), trainer.model.state_dict(), rtol=0, atol=1e-5)
+    for step in range(500):
+        assert small.share_of_rate(step) == rate_factor(step, config.settings)
+
+
+def test_what_the_notebook_says_of_the_constant_rate(small):
+    falling, constant = small.every_step.run
+    assert falling.history[:81].equals(constant.history[:81])
+    assert since_99(falling).test_acc.min() >= 0.99
+    after = since_99(constant)
+    worst, below = after.loc[after.test_acc.idxmin()], after.test_acc < 0.99
+    collapse, *shallow = after[below].groupby((~below).cumsum()).size()
+    says(
+        "09",
+        f"99% at step {constant.steps_to_grok} and is down to {worst.test_acc:.0%}",
+        f"at step {worst.step:.0f}. Its training accuracy",
+        f"drops to {worst.train_acc:.0%} with it",
+        f"The collapse lasts {collapse} steps",
+        "last {} steps and {},".format(*shallow),
+    )
+    assert len(shallow) == 2
+
+
+def test_what_the_notebook_says_of_lihr_in_the_recipe(small):
+    add, mul = published("recipe_lihr").itertuples()
+    says("09", f"it takes {-mul.saving:.0%} more steps", f"it takes {-add.saving:.0%} more, with")
+    assert (mul.task, mul.later, mul.seeds) == ("mul", 5, 5)
+    assert mul.high < 0
+    assert add.low < 0 < add.high
+    runs = small.with_lihr
+    assert set(runs.sigma) == {small.chosen["Muon + LIHR"]["sigma"]}
+    assert (set(runs.partners), set(runs.alpha)) == ({"train"}, {0.2})
+    assert set(runs.steps - runs.steps_to_99) == {50}
+
+
+def test_what_the_notebook_says_of_the_quadratic(small):
+    runs = small.quadratic
+    assert list(runs.steps) == [400] * 3
+    assert 0.37 < runs.best_test_acc.max() < 0.38
+    assert runs.train_acc.between(0.64, 0.69).all()
+    says("09", f"They end at {runs.test_acc.min():.0%} to {runs.test_acc.max():.0%}")
+
+
+def test_what_the_notebook_says_of_the_tuning(small):
+    tuning, (steady, slipped) = small.tuning, small.first_attempt.run
+    assert set(tuning.validation_fraction) == {0.1}
+    assert list(tuning.held[tuning.arm == "1"]) == [1] * 8
+    assert tuning.run.iloc[-1].settings.items() >= small.recipe.items()
+    assert list(small.first_attempt.held) == [1, 0]
+    says(
+        "09",
+        f"at step {steady.steps_to_grok} and stayed until step {steady.history.step.max()}",
+        f"at step {slipped.steps_to_grok}, and then",
+        f"slipped to {since_99(slipped).test_acc.min():.1%}",
+    )
 
 
 def test_the_search_is_equal_and_no_trial_meets_a_held_out_input(small):

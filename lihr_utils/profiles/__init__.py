@@ -138,7 +138,7 @@ class Profile(Settings):
 
     @property
     def confirmation(self) -> dict[str, Any]:
-        """The changes under which notebook 09 tries its recipe again."""
+        """The changes under which notebook 09 tries its winner again."""
         return self.per_task.get("confirmation", {})
 
     def _settings_for(self, task: str, **changes: Any) -> dict[str, Any]:
