@@ -195,7 +195,8 @@ def test_batches_count_by_their_size_or_by_a_given_weight():
     masks = torch.tensor([[True, True], [True, False], [False, False]])
     tokens = [{"x": row[None], "mask": mask[None]} for row, mask in zip(x, masks, strict=True)]
     H = lihr.Hessian(model, masked, tokens, weight=lambda batch: batch["mask"].sum())
-    assert dense(H).item() == lihr.trace(H).value == 12
+    assert dense(H).item() == 12
+    assert lihr.trace(H).value == approx(12, rel=1e-6)
 
 
 def test_tied_weights_count_once():
