@@ -287,6 +287,29 @@ def test_no_share_of_the_trace_is_lost(make, shape, loss):
     assert abs(whole.value - truth.sum()) <= 4 * whole.stderr
 
 
+@pytest.mark.parametrize("weight", [1e-3, 1e-5, 1e-7])
+def test_a_weak_coupling_in_a_small_head_is_noticed(weight):
+    torch.manual_seed(0)
+    model = nn.ModuleDict({"main": nn.Linear(8, 8), "small": nn.Linear(8, 2)}).double()
+    x = torch.randn(64, 8).double() + 2
+
+    def loss(model, x):
+        return model.main(x).square().mean() + weight * model.small(x).mean(0).square().mean()
+
+    found = lihr.layer_traces(lihr.Hessian(model, loss, [x]), 200).iloc[1]
+    exact = 2 * weight * (x.mean(0).square().sum().item() + 1)
+    assert abs(found.value - exact) < 4 * found.stderr < exact / 2
+
+
+def test_an_example_whose_gradient_all_but_vanishes_does_no_harm():
+    model = nn.Linear(1, 2, bias=False).double()
+    model.weight.data = torch.tensor([[1.0], [0.0]]).double()
+    x = torch.tensor([[0.5], [1.0], [-1.0], [200.0]]).double()
+    found = lihr.trace(lihr.Hessian(model, cross_entropy, [(x, torch.zeros(4, dtype=int))]))
+    exact = (2 * x**2 * x.sigmoid() * (-x).sigmoid()).mean().item()
+    assert abs(found.value - exact) < 4 * found.stderr + 1e-6
+
+
 def test_a_matrix_has_no_layers():
     with pytest.raises(ValueError, match="only a Hessian has layers"):
         lihr.layer_traces(torch.eye(2))

@@ -19,7 +19,7 @@ from lihr_utils.curvature.guards import uses_in_graph
 from lihr_utils.curvature.hessian import Hessian, differentiated, finite
 from lihr_utils.curvature.sites import Site, Watching, draw
 
-COUPLING_TOLERANCE = 1e-5
+COUPLING_TOLERANCE, MOST_DOUBLINGS = 1e-5, 24
 FEWEST_PROBES_TO_CORRECT = 4
 Parts = Sequence[Tensor]
 Multiply = Callable[[Parts], Parts]
@@ -100,23 +100,30 @@ class ExampleProbes:
     def _test_coupling(
         self, sites: list[Site], multiply: Multiply, generator: torch.Generator
     ) -> list[tuple[Parts, Parts, Any]] | None:
-        """Return two probes, with their products and scales, unless the loss couples examples.
+        """Return the test's probes, products and scales, unless the loss couples examples.
 
         If it does not, and the Hessian is symmetric, uᵀ(Hv) = vᵀ(Hu) holds for each example alone.
-        Rounding can fail that test too, and then an exact one decides, for one more product.
+        The examples' shares of v differ vastly in size, so that a weak coupling swamps the small
+        ones. Rounding can fail that test too, and then an exact one decides, for one more product.
         """
-        count = sites[0].output.shape[sites[0].axis]
-        # With signs alone, the two sides could be equal by chance.
-        scale = 1 + torch.rand(count, generator=generator, device=generator.device)
+        count, device = sites[0].output.shape[sites[0].axis], generator.device
+        rank = torch.randperm(count, generator=generator, device=device)
+        # With signs and powers of two alone, the two sides could be equal by chance.
+        scale = 1 + torch.rand(count, generator=generator, device=device)
+        scale *= 2 ** (rank * MOST_DOUBLINGS // max(count - 1, 1))
         u = draw(sites, generator)
         v = [site.scaled(x, scale) for site, x in zip(sites, draw(sites, generator), strict=True)]
         Hu, Hv = multiply(u), multiply(v)
-        forth, back = _dots(sites, u, Hv).sum(axis=0), _dots(sites, v, Hu).sum(axis=0)
+        sizes = scale.cpu().double().numpy()
+        forth, back = (_dots(sites, *pair).sum(axis=0) / sizes for pair in [(u, Hv), (v, Hu)])
+        if not np.isfinite(forth + back).all():  # half precision has no room for such sizes
+            self.doubt = True
+            return [(u, Hu, 1.0)] if _independent(sites, multiply, u, Hu, generator) else None
         if not np.linalg.norm(forth - back) < COUPLING_TOLERANCE * np.linalg.norm(forth):
             self.doubt = True
             if not _independent(sites, multiply, u, Hu, generator):
                 return None
-        return [(u, Hu, 1.0), (v, Hv, scale.cpu().double().numpy())]
+        return [(u, Hu, 1.0), (v, Hv, sizes)]
 
 
 def _dots(sites: list[Site], ones: Parts, others: Parts) -> np.ndarray:
@@ -137,7 +144,8 @@ def _noise_along_gradients(
     squares, bend = _dots(sites, steps, slopes), _dots(sites, steps, multiply(steps)).sum(axis=0)
     if not np.isfinite(bend).all():  # it grows as the cube of the loss's scale
         return np.zeros_like(own)
-    a = np.divide(bend, squares.sum(axis=0) ** 2, out=0 * bend, where=squares.any(axis=0))
+    fourth_power = squares.sum(axis=0) ** 2
+    a = np.divide(bend, fourth_power, out=0 * bend, where=fourth_power > np.finfo(float).tiny)
     excess = a * (along * along.sum(axis=1, keepdims=True) - squares)
     return amounts([1.0] * len(a), own.sum(axis=1).T, excess.sum(axis=1).T)[:, None, None] * excess
 
