@@ -10,7 +10,7 @@ from lihr_utils.models import answers
 from lihr_utils.models.transformer import Transformer
 from lihr_utils.runs import trainer
 from lihr_utils.tasks.modular import OPERATIONS, orbit
-from lihr_utils.tasks.partners import same_label_partners, train_partners
+from lihr_utils.tasks.partners import same_label_partners, same_length_partners, train_partners
 
 
 def as_set(rows):
@@ -28,6 +28,17 @@ def test_train_partners_are_uniform_over_the_orbit_less_the_held_out_inputs(name
         counts = Counter(map(tuple, drawn[:, [0, 2]].tolist()))
         assert set(counts) == allowed
         expected = draws / len(allowed)
+        assert all(abs(count - expected) < 4.5 * expected**0.5 for count in counts.values())
+
+
+def test_same_length_partners_are_uniform_over_the_training_inputs_of_a_length():
+    task, draws = lihr.RunConfig(task="node_degree").build_task(), 6000
+    rows = [tuple(row) for row in task.train_inputs.tolist()]
+    for x in task.train_inputs[::700]:
+        drawn = same_length_partners(task, x.repeat(draws, 1), torch.Generator().manual_seed(0))
+        counts, gaps = Counter(map(tuple, drawn.tolist())), x.tolist().count(task.padding)
+        assert set(counts) == {row for row in rows if row.count(task.padding) == gaps}
+        expected = draws / len(counts)
         assert all(abs(count - expected) < 4.5 * expected**0.5 for count in counts.values())
 
 
@@ -84,7 +95,10 @@ def rows_seen_in_training(config, monkeypatch):
     "changes",
     [{"method": method} for method in METHODS]
     + [{"method": "lihr_max", "task": task, "train_fraction": 0.5} for task in OPERATIONS]
-    + [{"method": "lihr_rand", "partners": rule} for rule in ("random", "same_label")],
+    + [
+        {"method": "lihr_rand", "partners": rule}
+        for rule in ("random", "same_label", "same_length")
+    ],
     ids=str,
 )
 def test_no_held_out_input_reaches_the_model_in_training(changes, monkeypatch):

@@ -74,7 +74,7 @@ def colour(method: str) -> str:
 
 
 def run_colour(settings: dict[str, Any]) -> str:
-    if settings.get("partners") == "random":
+    if settings.get("partners") in ("random", "same_length"):
         return RANDOM_PARTNERS
     return NOISE_ALONE if settings.get("alpha") == 0 else colour(settings["method"])
 

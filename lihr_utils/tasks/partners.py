@@ -42,25 +42,36 @@ def random_partners(task: Task, inputs: Tensor, generator: torch.Generator) -> T
     return task.train_inputs[chosen]
 
 
+def same_length_partners(task: Task, inputs: Tensor, generator: torch.Generator) -> Tensor:
+    """The control for prompts of many lengths: any training input that lines up with x."""
+    return _alike(task, inputs, task._lengths(task.train_inputs), task._lengths(inputs), generator)
+
+
 def same_label_partners(task: Task, inputs: Tensor, generator: torch.Generator) -> Tensor:
     """Draw uniformly from the training inputs with the label of x. That needs no group."""
-    order, first, alike = _label_classes(task, task._known_labels(inputs))
+    return _alike(task, inputs, task.train_labels, task._known_labels(inputs), generator)
+
+
+def _alike(
+    task: Task, inputs: Tensor, training_keys: Tensor, keys: Tensor, generator: torch.Generator
+) -> Tensor:
+    order, first, alike = _classes(training_keys, keys)
     rank = torch.randint(2**62, alike.shape, generator=generator) % alike.clamp(min=1)
-    partners, found = inputs.clone(), alike > 0  # a held-out input may have a label of its own
+    partners, found = inputs.clone(), alike > 0  # a held-out input may have a key of its own
     partners[found] = task.train_inputs[order[(first + rank)[found]]]
     return partners
 
 
-def _label_classes(task: Task, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Order the training inputs by label; say where each of `labels` starts, and its count."""
-    sorted_labels, order = task.train_labels.sort(stable=True)
-    first = torch.searchsorted(sorted_labels, labels)
-    return order, first, torch.searchsorted(sorted_labels, labels, right=True) - first
+def _classes(training_keys: Tensor, keys: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Order the training inputs by key; say where each of `keys` starts, and its count."""
+    in_order, order = training_keys.sort(stable=True)
+    first = torch.searchsorted(in_order, keys)
+    return order, first, torch.searchsorted(in_order, keys, right=True) - first
 
 
 def different_label_partners(task: Task, labels: Tensor, generator: torch.Generator) -> Tensor:
     """Draw, for each label, a training input that has another: the control of Figure 3."""
-    order, first, alike = _label_classes(task, labels)
+    order, first, alike = _classes(task.train_labels, labels)
     if (alike == len(order)).any():
         raise ValueError(f"All training inputs of {task.name!r} have the same label.")
     rank = torch.randint(2**62, labels.shape, generator=generator) % (len(order) - alike)
@@ -72,4 +83,5 @@ PARTNER_RULES: dict[str, Callable[[Task, Tensor, torch.Generator], Tensor]] = {
     "orbit": orbit_partners,
     "random": random_partners,
     "same_label": same_label_partners,
+    "same_length": same_length_partners,
 }

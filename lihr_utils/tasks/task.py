@@ -199,9 +199,12 @@ class Task:
 
     def by_length(self, inputs: Tensor) -> Tensor:
         """Return the order that puts rows from short to long, and keeps equal ones as they are."""
+        return self._lengths(inputs).argsort(stable=True)
+
+    def _lengths(self, inputs: Tensor) -> Tensor:
         if self.padding is None:
-            return torch.arange(len(inputs))
-        return (inputs != self.padding).sum(dim=1).argsort(stable=True)
+            return torch.full((len(inputs),), self.length)
+        return (inputs != self.padding).sum(dim=1)
 
     def text(self, row: Tensor) -> str:
         """Write a row in its words, or as a list of ids if the task has none."""
