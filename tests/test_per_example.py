@@ -235,11 +235,11 @@ def test_the_fewest_probes_that_are_corrected_have_no_bias():
     assert abs(errors.mean()) < 3 * errors.std() / len(errors) ** 0.5
 
 
-@pytest.mark.parametrize(("probes", "products"), [(3, 3), (8, 9)])
-def test_a_sound_loss_pays_no_product_for_its_checks(probes, products, monkeypatch):
+@pytest.mark.parametrize(("examples", "probes", "products"), [(32, 3, 3), (32, 8, 9), (24, 3, 5)])
+def test_only_a_small_batch_pays_for_its_checks(examples, probes, products, monkeypatch):
     done = []
     monkeypatch.setattr(hessian, "count_one", lambda: done.append(1))
-    lihr.trace(confident(dtype=torch.float32), probes)
+    lihr.trace(confident(examples, torch.float32), probes)
     assert len(done) == products
 
 
@@ -287,18 +287,35 @@ def test_no_share_of_the_trace_is_lost(make, shape, loss):
     assert abs(whole.value - truth.sum()) <= 4 * whole.stderr
 
 
-@pytest.mark.parametrize("weight", [1e-3, 1e-5, 1e-7])
-def test_a_weak_coupling_in_a_small_head_is_noticed(weight):
+@pytest.mark.parametrize("weight", [1e-3, 1e-7])
+@pytest.mark.parametrize("examples", [2, 4, 16, 64])
+@pytest.mark.parametrize("activation", [nn.Identity, nn.PReLU])
+def test_a_weak_coupling_in_a_small_head_is_noticed(weight, examples, activation):
     torch.manual_seed(0)
-    model = nn.ModuleDict({"main": nn.Linear(8, 8), "small": nn.Linear(8, 2)}).double()
-    x = torch.randn(64, 8).double() + 2
+    main = nn.Sequential(nn.Linear(8, 8), activation())
+    model = nn.ModuleDict({"main": main, "small": nn.Linear(8, 2)}).double()
+    x = torch.randn(examples, 8).double() + 2
 
     def loss(model, x):
         return model.main(x).square().mean() + weight * model.small(x).mean(0).square().mean()
 
-    found = lihr.layer_traces(lihr.Hessian(model, loss, [x]), 200).iloc[1]
+    found = lihr.layer_traces(lihr.Hessian(model, loss, [x]), 200).iloc[-1]
     exact = 2 * weight * (x.mean(0).square().sum().item() + 1)
     assert abs(found.value - exact) < 4 * found.stderr < exact / 2
+
+
+@pytest.mark.parametrize("scale", [1e-25, 1, 1e24])
+def test_a_coupling_of_three_examples_is_noticed_under_every_seed(scale):
+    torch.manual_seed(0)
+    model, x = nn.Linear(8, 2), torch.randn(3, 8) + 2
+
+    def loss(model, x):
+        shares = model(x).softmax(dim=1).mean(dim=0)
+        return scale * (shares * shares.log()).sum()
+
+    H = lihr.Hessian(model, loss, [x])
+    for seed in range(30):
+        assert lihr.trace(H, 4, seed).value == lihr.trace(H, 4, seed, per_example=False).value
 
 
 def test_an_example_whose_gradient_all_but_vanishes_does_no_harm():

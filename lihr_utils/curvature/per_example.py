@@ -19,7 +19,8 @@ from lihr_utils.curvature.guards import uses_in_graph
 from lihr_utils.curvature.hessian import Hessian, differentiated, finite
 from lihr_utils.curvature.sites import Site, Watching, draw
 
-COUPLING_TOLERANCE, MOST_DOUBLINGS = 1e-5, 24
+COUPLING_TOLERANCE = 1e-5
+FEWEST_EXAMPLES_FOR_SIGNS = 32
 FEWEST_PROBES_TO_CORRECT = 4
 Parts = Sequence[Tensor]
 Multiply = Callable[[Parts], Parts]
@@ -63,11 +64,10 @@ class ExampleProbes:
             for site, slope in zip(sites, gradient, strict=False)
         ]
 
-        def sample(probe: Parts, product: Parts, scale: Any = 1.0) -> tuple[Any, ...]:
-            along = _dots(sites, probe, slopes) / scale if correcting else None
+        def sample(probe: Parts, product: Parts) -> tuple[Any, ...]:
+            along = _dots(sites, probe, slopes) if correcting else None
             shared = zip(probe[len(sites) :], product[len(sites) :], strict=True)
-            own = _dots(sites, probe, product) / scale**2
-            return own, along, [(v * p).sum().item() for v, p in shared]
+            return _dots(sites, probe, product), along, [(v * p).sum().item() for v, p in shared]
 
         if (first := self._test_coupling(sites, multiply, generator)) is None:
             return None
@@ -99,31 +99,42 @@ class ExampleProbes:
 
     def _test_coupling(
         self, sites: list[Site], multiply: Multiply, generator: torch.Generator
-    ) -> list[tuple[Parts, Parts, Any]] | None:
-        """Return the test's probes, products and scales, unless the loss couples examples.
+    ) -> list[tuple[Parts, Parts]] | None:
+        """Return the test's probes that can serve again, with their products; None if it fails.
 
-        If it does not, and the Hessian is symmetric, uᵀ(Hv) = vᵀ(Hu) holds for each example alone.
-        The examples' shares of v differ vastly in size, so that a weak coupling swamps the small
-        ones. Rounding can fail that test too, and then an exact one decides, for one more product.
+        If the loss couples no examples, and the Hessian is symmetric, uᵀ(Hv) = vᵀ(Hu) holds for
+        each example alone. Their shares of v are scaled far apart, so that a weak coupling swamps
+        the small ones. Rounding can fail that test too, and then an exact one decides.
         """
-        count, device = sites[0].output.shape[sites[0].axis], generator.device
-        rank = torch.randperm(count, generator=generator, device=device)
-        # With signs and powers of two alone, the two sides could be equal by chance.
-        scale = 1 + torch.rand(count, generator=generator, device=device)
-        scale *= 2 ** (rank * MOST_DOUBLINGS // max(count - 1, 1))
-        u = draw(sites, generator)
-        v = [site.scaled(x, scale) for site, x in zip(sites, draw(sites, generator), strict=True)]
-        Hu, Hv = multiply(u), multiply(v)
-        sizes = scale.cpu().double().numpy()
-        forth, back = (_dots(sites, *pair).sum(axis=0) / sizes for pair in [(u, Hv), (v, Hu)])
-        if not np.isfinite(forth + back).all():  # half precision has no room for such sizes
-            self.doubt = True
-            return [(u, Hu, 1.0)] if _independent(sites, multiply, u, Hu, generator) else None
-        if not np.linalg.norm(forth - back) < COUPLING_TOLERANCE * np.linalg.norm(forth):
+        count = sites[0].output.shape[sites[0].axis]
+        # Signs can all miss the direction that couples a few examples. Normal numbers cannot.
+        few = 1 < count < FEWEST_EXAMPLES_FOR_SIGNS
+        u, v = draw(sites, generator, normal=few), draw(sites, generator, normal=few)
+        # With powers of two alone, the two sides could be equal by chance.
+        scale = 1 + torch.rand(count, generator=generator, device=generator.device)
+        scale *= _powers_of_two(count, 24, generator)
+        Hu, Hv = multiply(u), _under_scale(sites, multiply, v, scale)
+        with np.errstate(all="ignore"):  # half precision has no room for such scales
+            forth, back = _dots(sites, u, Hv).sum(axis=0), _dots(sites, v, Hu).sum(axis=0)
+            agree = np.linalg.norm(forth - back) < COUPLING_TOLERANCE * np.linalg.norm(forth)
+        if not agree:
             self.doubt = True
             if not _independent(sites, multiply, u, Hu, generator):
                 return None
-        return [(u, Hu, 1.0), (v, Hv, sizes)]
+        return [] if few else [(u, Hu), (v, Hv)] if agree else [(u, Hu)]
+
+
+def _powers_of_two(count: int, largest: int, generator: torch.Generator) -> Tensor:
+    """Spread from 1 to 2^largest in a random order, with alternating signs."""
+    rank = torch.randperm(count, generator=generator, device=generator.device)
+    return (1 - 2 * (rank % 2)) * 2.0 ** (rank * largest // max(count - 1, 1))
+
+
+def _under_scale(sites: list[Site], multiply: Multiply, probe: Parts, scale: Tensor) -> Parts:
+    """Scale each example's share of the probe, multiply, and undo the scale."""
+    product = multiply([site.scaled(v, scale) for site, v in zip(sites, probe, strict=True)])
+    inverse = 1 / scale.double()
+    return [site.scaled(x, inverse) for site, x in zip(sites, product, strict=True)]
 
 
 def _dots(sites: list[Site], ones: Parts, others: Parts) -> np.ndarray:
@@ -183,10 +194,10 @@ def _independent(
 
     Powers of two do so without rounding. This also catches an axis that is not the examples'.
     """
-    count = probe[0].shape[sites[0].axis]
-    order = torch.randperm(count, generator=generator, device=generator.device)
-    scale = torch.ldexp(1.0 - 2 * (order % 2), order // 2 % 64)
-    scaled = multiply([site.scaled(v, scale) for site, v in zip(sites, probe, strict=True)])
-    gaps = (a - s.scaled(b, 1 / scale) for s, a, b in zip(sites, product, scaled, strict=True))
-    gap, size = (np.linalg.norm([x.norm().item() for x in parts]) for parts in (gaps, product))
-    return bool(gap <= COUPLING_TOLERANCE * size)
+    narrow = any(part.dtype == torch.float16 for part in probe)
+    scale = _powers_of_two(probe[0].shape[sites[0].axis], 8 if narrow else 40, generator)
+    again = _under_scale(sites, multiply, probe, scale)
+    sizes = (
+        (a.double().norm(), (a - b).double().norm()) for a, b in zip(product, again, strict=True)
+    )
+    return all(gap <= COUPLING_TOLERANCE * size < np.inf for size, gap in sizes)

@@ -47,10 +47,14 @@ class Site:
         return change * scale.to(change).view(-1, *[1] * (change.ndim - self.axis - 1))
 
 
-def draw(sites: list[Site], generator: torch.Generator) -> list[Tensor]:
+def draw(sites: list[Site], generator: torch.Generator, normal: bool = False) -> list[Tensor]:
     """Return a δy for each site. One draw of signs serves all, since each call has a fixed cost."""
     sizes = [math.prod(site.shape) for site in sites]
-    parts = signs([sum(sizes)], sites[0].output, generator).split(sizes)
+    if normal:
+        drawn = torch.randn(sum(sizes), generator=generator, device=generator.device)
+    else:
+        drawn = signs([sum(sizes)], sites[0].output, generator)
+    parts = drawn.split(sizes)
     return [s.lift(part.view(s.shape).to(s.output)) for s, part in zip(sites, parts, strict=True)]
 
 
