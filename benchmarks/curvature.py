@@ -4,7 +4,7 @@
     .venv/bin/python benchmarks/curvature.py [--save benchmarks/curvature.json]
 
 Every library gets the same trained model, the same 1,024 examples and one thread. The models are
-the profile's transformer, an MLP and a small CNN. Times are CPU seconds. It takes about nine
+the profile's transformer, an MLP and a small CNN. Times are CPU seconds. It takes about five
 minutes, and fails if the transformer misses a target.
 """
 
