@@ -20,8 +20,9 @@
 # moves grokking too. If they are all tuned, what gets to 99% on held-out inputs first and stays there, and does
 # LIHR still add to it?
 #
-# **The answer.** Use the optimiser Muon, small embeddings, and **a high learning rate that soon falls**. On the
-# paper's model at $p = 97$, that reaches 99% after a median of 125 steps on $a + b$ and 105 on $a \times b$. Under
+# **The answer.** Use small embeddings, **a high learning rate that soon falls**, and Muon, an optimiser that moves each
+# weight matrix equally far in all its directions. On the paper's model at $p = 97$, that reaches 99%
+# after a median of 125 steps on $a + b$ and 105 on $a \times b$. Under
 # each of five fresh seeds it then stays there for 1,000 more steps. At a constant rate, Muon touches 99% and falls
 # back. LIHR does not make the recipe faster, and the recipe does not solve $a^2 + ab + b^2$.
 #
@@ -61,7 +62,8 @@ print(study)
 # ## The recipe
 #
 # These are all of its settings. The rest are the defaults of `lihr.RunConfig`, which are the paper's: two layers
-# of width 128, batches of 512, and half of the pairs for training. It uses no partners, so nothing held out can leak.
+# of width 128, batches of 512, and half of the pairs for training. From step 80 on, the rate halves every 50 steps.
+# The recipe has no [partners](02_lihr_training.ipynb#the-method), the inputs that LIHR mixes in, so nothing held out can leak.
 
 # %% tags=["plan"]
 recipe = {
@@ -75,7 +77,7 @@ recipe = {
 }
 
 # %% [markdown]
-# To train it, which takes under a minute on one CPU core:
+# To train it, which takes a minute or two on one CPU core:
 #
 # ```python
 # run = lihr.train(lihr.RunConfig(task="add", p=97, max_steps=300, eval_every=5, **recipe))
@@ -206,8 +208,8 @@ full_size.figure("recipe_constant_rate", figure, every_step, alt=alt)
 #
 # ## Does LIHR add anything, and does the recipe carry over?
 #
-# LIHR-RAND joins the recipe under the same seeds, with partners from the training set, the paper's $\alpha = 0.2$, and
-# the $\sigma$ that the search below chose for it with Muon. These runs stop 50 steps after 99%, so they
+# LIHR-RAND joins the recipe under the same seeds, with partners from the training set, the paper's share $\alpha = 0.2$ of them in the mix, and
+# the weight noise $\sigma$ that the search below chose for it with Muon. These runs stop 50 steps after 99%, so they
 # test speed alone. We also try the recipe, unchanged, on $a^2 + ab + b^2$ with 90% of its pairs, for 400 steps.
 
 # %% tags=["plan"]
@@ -232,7 +234,7 @@ for title, own in fresh.groupby("task_title", sort=False):
     numbers.append({"task": own.task.iloc[0], **steps["mean"], **asdict(saving)})
     shown.append([title, *steps.text, in_words(saving)])
 shown = pd.DataFrame(shown, columns=["Task", "Recipe", "Recipe + LIHR", "Steps that LIHR saves"])
-caption = "Steps to 99% as mean ± standard deviation, and the share saved with its 95% interval."
+caption = "Steps to 99% as mean ± standard deviation, and the share saved, seed against seed, with its 95% interval."
 full_size.table("recipe_lihr", pd.DataFrame(numbers), caption, pd.concat([fresh, with_lihr]), shown)
 
 columns = {"seed": "Seed", "steps_to_99": "Steps to 99%", "lowest_after_99": "Lowest after that"}
@@ -244,7 +246,7 @@ full_size.table("recipe_quadratic", each, caption, quadratic, each.rename(column
 
 # %% [markdown]
 # **LIHR adds no speed here.** A negative share is a loss. On $a \times b$ it takes 25% more steps, and is later under every
-# seed. On $a + b$ it takes 11% more, with an interval that includes zero. We did not tune $\sigma$ again for the recipe.
+# seed. On $a + b$ it takes 11% more, with an interval that includes zero, and one seed slips back just under 99%. We did not tune $\sigma$ again for the recipe.
 #
 # **The recipe fails on the quadratic.** No seed gets past 38% on held-out inputs within the 400 steps, by which the rate is
 # at its floor. They end at 15% to 21%, with about two thirds of the training set right. We did not tune it for this task.
@@ -518,8 +520,10 @@ study.table("confirmation", each, caption, confirmation, shown, formats)
 #
 # ## How the recipe was tuned
 #
-# We started from the winner, and let its rate fall from step 120. Each trial is at the paper's size, and is scored
-# every 10 steps on a tenth of its training set. We picked each next trial from the results so far, and these are all of them.
+# We started from the winner, with a rate that halves every 50 steps from step 120, down to a fiftieth. That schedule comes from three
+# trials that we did not store, so we cannot show that they ignored held-out inputs. Below are all the later ones, each picked from the results so far.
+# A trial is at the paper's size, and is scored every 10 steps on a tenth of its training set. It trains on pairs that another
+# seed holds out, but only its settings carry over.
 
 # %% tags=["plan"]
 first = recipe | {"lr": 0.02, "weight_decay": 1.1, "init_std": 1.0, "halve_from": 120}

@@ -54,6 +54,7 @@ def test_the_recipe_holds_on_the_papers_model_under_fresh_seeds(small):
     median = fresh.groupby("task").steps_to_99.median()
     assert median.max() <= 200
     says("09", f"a median of {median['add']:.0f} steps on $a + b$ and {median['mul']:.0f} on")
+    says("README.md", f"a median of {median['add']:.0f} steps on a + b")
 
 
 def test_the_plain_loop_is_the_recipe(small):
@@ -96,6 +97,9 @@ def test_what_the_notebook_says_of_lihr_in_the_recipe(small):
     assert set(runs.sigma) == {small.chosen["Muon + LIHR"]["sigma"]}
     assert (set(runs.partners), set(runs.alpha)) == ({"train"}, {0.2})
     assert set(runs.steps - runs.steps_to_99) == {50}
+    (slipped,) = runs[runs.held.eq(False)].itertuples()
+    assert slipped.task == "add"
+    assert slipped.run.history.query(f"step > {slipped.steps_to_99}").test_acc.min() > 0.985
 
 
 def test_what_the_notebook_says_of_the_quadratic(small):
