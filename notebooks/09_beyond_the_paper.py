@@ -219,20 +219,13 @@ quadratic = full_size.runs("quad", muon("Recipe", recipe, max_steps=400), fresh_
 
 
 # %% tags=["hide-input"]
-def in_words(saving: Any) -> str:
-    """A loss of many hundred per cent reads better as a factor."""
-    if saving.at_least != saving.at_most and saving.at_most < -1:
-        return f"none: it takes over {int(1 - saving.at_most)} times the steps"
-    return str(saving)
-
-
 numbers, shown = [], []
 for title, own in fresh.groupby("task_title", sort=False):
     both = [own, with_lihr[with_lihr.task_title == title]]
     saving = lihr.compare(both[1], own)
     steps = lihr.summarize(pd.concat(both), by="method").set_index("method")
     numbers.append({"task": own.task.iloc[0], **steps["mean"], **asdict(saving)})
-    shown.append([title, *steps.text, in_words(saving)])
+    shown.append([title, *steps.text, saving.text])
 shown = pd.DataFrame(shown, columns=["Task", "Recipe", "Recipe + LIHR", "Steps that LIHR saves"])
 caption = "Steps to 99% as mean ± standard deviation, and the share saved, seed against seed, with its 95% interval."
 full_size.table("recipe_lihr", pd.DataFrame(numbers), caption, pd.concat([fresh, with_lihr]), shown)
@@ -455,7 +448,7 @@ shown = pd.DataFrame(index=board.index.rename("Entry")).assign(**{
     "Steps to 99%": lihr.summarize(race, by=["arm"]).set_index("arm").text,
     "Seeds that stayed": board.held.map(lambda count: f"{count:.0f} of {len(seeds)}"),
     "Seconds": seconds.text.where(seconds["mean"].notna()),
-    "Steps that LIHR saves": pd.Series({label: in_words(each) for label, each in saved.items()}),
+    "Steps that LIHR saves": pd.Series({label: each.text for label, each in saved.items()}),
 })  # fmt: skip
 caption = "The leaderboard, as mean ± standard deviation over seeds."
 caption += "".join(f" Timed on {name}." for name in race.hardware.dropna().unique())
@@ -611,7 +604,7 @@ for (name, value), own in swept.groupby(["setting", "value"], sort=False):
     steps = lihr.summarize(own, by=["method"]).set_index("method")
     saving = lihr.compare(own[own.method == "lihr_rand"], own[own.method == "weight_decay"])
     numbers.append({"setting": name, "value": value, **steps["mean"], **asdict(saving)})
-    shown.append([names[name].capitalize(), f"{value:g}", *steps.text, in_words(saving)])
+    shown.append([names[name].capitalize(), f"{value:g}", *steps.text, saving.text])
 shown = pd.DataFrame(
     shown, columns=["Setting", "Value", "Weight decay", "LIHR-RAND", "Steps saved"]
 )

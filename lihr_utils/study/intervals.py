@@ -46,13 +46,14 @@ class Finding:
         (least, most), (low, high) = both((self.least, self.most)), both((self.low, self.high))
         return replace(self, least=least, most=most, low=low, high=high, inner=both(self.inner))
 
-    def text(self, write: Callable[[float], str]) -> str:
+    def _estimate(self, write: Callable[[float], str]) -> str:
         if self.least == self.most:
-            value = write(self.least)
-        elif math.isfinite(self.least):
-            value = f"at least {write(self.least)}"
-        else:
-            value = f"at most {write(self.most)}" if math.isfinite(self.most) else UNDETERMINED
+            return write(self.least)
+        if math.isfinite(self.least):
+            return f"at least {write(self.least)}"
+        return f"at most {write(self.most)}" if math.isfinite(self.most) else UNDETERMINED
+
+    def text(self, write: Callable[[float], str]) -> str:
         ends = {
             (True, True): "{} to {}; ",
             (True, False): "above {0}; ",
@@ -60,7 +61,14 @@ class Finding:
             (False, False): "",
         }[math.isfinite(self.low), math.isfinite(self.high)]
         sample = f"{self.count} {self.unit}{'s' * (self.count != 1)}"
-        return f"{value} ({ends.format(write(self.low), write(self.high))}{sample})"
+        return f"{self._estimate(write)} ({ends.format(write(self.low), write(self.high))}{sample})"
+
+
+class _Saving(Finding):
+    def _estimate(self, write: Callable[[float], str]) -> str:
+        if self.least != self.most and self.most < -1:  # "at most −285%" is hard to read
+            return f"none: it takes over {int(1 - self.most)} times the steps"
+        return super()._estimate(write)
 
 
 def _students_interval(values: Sequence[float], level: float) -> Bounds:
@@ -129,7 +137,7 @@ def ratio(steps: Sequence[Sequence[tuple[Bounds, Bounds]]]) -> Finding:
 
 def steps_saved(steps: Sequence[Sequence[tuple[Bounds, Bounds]]]) -> Finding:
     """Return the share of each pair's second count that its first does without."""
-    return ratio(steps).mapped(lambda value: 1 - value)
+    return _Saving(**vars(ratio(steps).mapped(lambda value: 1 - value)))
 
 
 def saving(
