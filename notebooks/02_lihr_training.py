@@ -352,6 +352,8 @@ summaries = {column: lihr.summarize(first, column, "arm").set_index("arm") for c
 numbers = pd.DataFrame({column: each["mean"] for column, each in summaries.items()})
 shown = pd.DataFrame({costs[column]: each.text for column, each in summaries.items()})
 numbers["stayed"] = shown["Seeds that stayed at 99%"] = first.groupby("arm").held.sum(min_count=1)
+perfect = first.steps_to_100.notna().where(first.status != "not run").astype(float)
+numbers["perfect"] = shown["That reached 100%"] = perfect.groupby(first.arm).sum(min_count=1)
 caption = f"The cost of reaching 99% on {first.task_title.iloc[0]} at full size."
 caption += f" Timed on: {'; '.join(first.hardware[on_cpu].unique())}." * any(on_cpu)
 study.table("cost", numbers, caption, first, shown.rename_axis("Method"))
@@ -360,6 +362,9 @@ study.table("cost", numbers, caption, first, shown.rename_axis("Method"))
 # In CPU seconds LIHR-RAND only ties with weight decay, because drawing the noise and the partners takes time too. LIHR-MAX costs
 # 2.7 times as much for no fewer steps. GrokTransfer's seconds include its tiny first network, and it is still the cheapest. The runs
 # were timed on different machines, so trust a factor of two here, and not a tenth.
+#
+# Two things here favour LIHR. LIHR-RAND needs about half of NSO's passes. And the paper counts steps to about 100%, which LIHR-MAX reaches
+# in all three seeds before we stop, NSO in one, and weight decay in none. Our runs end too soon to compare the methods at that threshold.
 #
 # ### At reduced size, on all six tasks
 
@@ -418,7 +423,7 @@ show("table_1", ratios, caption, methods, shown)
 # ## What does the work?
 #
 # LIHR has two ingredients, so we cross them on $a + b$: noise or none, with no partner or with those of `train`, `orbit` or `random`. If the
-# shared label is what helps, LIHR should beat random partners. The paper has no such control.
+# shared label is what helps, LIHR should beat random partners. The paper's own control is [mixup](#against-mixup).
 
 # %% tags=["plan"]
 ingredients = [
@@ -494,7 +499,8 @@ show("ingredients", answers, "What each ingredient saves.", ablation, shown)
 
 # %% [markdown]
 # - **LIHR saves 40% of weight decay's steps at full size.** To 95% it saves 30%, which these seeds cannot tell from nothing.
-# - **Each ingredient helps on its own.** At reduced size, noise alone saves 40% of the steps and mixing alone 37%. Together they save 49%.
+# - **Each ingredient helps on its own.** At reduced size, noise alone saves 40% of the steps and mixing alone 37%. Together they save 49%,
+#   so adding the mixing to the noise saves 16% of the steps, with an interval from 5% to 26%.
 # - **The shared label adds nothing that we can measure.** Against random partners it saves −2% at full size, and −3% at reduced size.
 #   At $\alpha = 0.2$, a random partner seems to act as noise on the input.
 # - **The leak helps.** It saves a further 19% at reduced size, and it takes plain data augmentation from 3,200 steps to 633.

@@ -19,25 +19,25 @@
 # In part, as far as we can test it. LIHR does shorten grokking: on $a + b$ at the paper's size, it saves 40% of the steps
 # of plain weight decay, where the paper has 55%. The abstract of Zhang, Zhang, Liu and Ré (2025) makes three larger claims.
 #
-# **"Over 60% fewer steps" than the other remedies: not tested.** That is a mean over three tasks, and we have run only
+# **Over 60% fewer steps than the other remedies: not tested.** That is a mean over three tasks, and we have run only
 # $a + b$ at the paper's size. There LIHR-MAX saves 51% of the steps of SAM (sharpness-aware minimisation).
 # Its closest rival is NSO (noise stability optimisation), and three seeds cannot tell the two apart: LIHR-MAX saves
 # −9%, with an interval from −78% to 34%. The paper's own table has 36% there. Our reduced quadratic cannot stand in for
 # the third task, as it trains at 50 times the paper's learning rate.
 #
-# **"16.5% more accuracy" for language models: not tested as a whole, but it appears on the arithmetic.** The claim is a mean
-# over six tasks, and our tiny models do not fit the three on graphs. On the other three, under the paper's protocol, LIHR-RAND
+# **16.5% more accuracy for language models: not tested as a whole, but it appears on the arithmetic.** The claim is a mean
+# over six tasks, and our tiny models do not fit the three on graphs. On the other three, under the protocol that we infer for the paper, LIHR-RAND
 # gains 19.8 points over SAM, and the paper has 25.5. It falls short only on the quadratic, where it is
 # [still learning when our runs end](06_language_models.ipynb). Plain augmentation gains 25.7. But that protocol lets held-out
-# inputs into training as partners, and without them LIHR-RAND is 8.9 points behind SAM after the same 800 steps. This rests on
+# inputs into training as partners, and without them LIHR-RAND is 8.9 points behind SAM after the same 800 steps, though it goes on learning. This rests on
 # three seeds of a Llama with about a ten-thousandth of the paper's weights.
 #
-# **"69% more accuracy" on numbers larger than any in training: not tested.** The transformations that the paper prints never make
+# **69% more accuracy on numbers larger than any in training: not tested.** The transformations that the paper prints, which we reduce modulo $p$, never make
 # a large number, so under them every method must guess. With a *lifted* group of our own, which may add $p$ to an operand, LIHR-RAND
 # gains 79.0 points on the three tasks, and the paper has 68.8. But it then meets large numbers in training, as partners,
 # and held-out pairs too.
 #
-# Below is a row for each quantitative claim, with a verdict from a fixed rule. A claim that we do not reproduce is not thereby
+# Below is a row for each quantitative claim, with a verdict from one rule. A claim that we do not reproduce is not thereby
 # shown to be wrong. We found no code release, so [our choices](../docs/deviations.md) may differ from the authors'.
 
 # %% tags=["parameters"]
@@ -69,11 +69,14 @@ print(study)
 # LIHR mixes each training input with a partner of the same label, and a partner drawn from the whole orbit (all
 # transforms of the input) is often a held-out input. [Notebook 2](02_lihr_training.ipynb) shows it.
 #
+# The paper speaks of this once: at $\alpha = 1$ in Table 7, it excludes test data (B.3). Elsewhere we infer its protocol from its
+# algorithm and its baselines. We settled the protocols and the gate [after seeing results](../docs/deviations.md#choices-made-after-seeing-results).
+#
 # | Results | The protocol that gives the verdict | Why |
 # | --- | --- | --- |
 # | Steps to grok (Tables 1, 4, 7) | Leak-free partners, and 99% on held-out pairs. Where LIHR then misses 99% or falls short of a claim, the whole orbit gets its turn | The paper's augmentation is no faster than weight decay there, which fits only leak-free draws |
 # | Language models (Tables 2, 5) | The whole orbit, scored on all pairs | That is Algorithm 1 as printed, and §2.1 draws the test set independently of the training set |
-# | Out of domain (Table 6) | None | The printed transforms never make a large operand |
+# | Out of domain (Table 6) | None | Modulo $p$, the printed transforms never make a large operand |
 #
 # ### The gate
 #
@@ -85,7 +88,7 @@ print(study)
 # 3. **Not forced.** The protocol leaves the outcome open. It does not if no method can do better than guess, or if the baseline is already so good that half of the claimed gain has no room.
 # 4. **Rate.** The transformer's learning rate is in the paper's range, from 0.0001 to 0.001.
 #
-# Nor do we judge a difference that is within the paper's own standard deviations.
+# Nor do we judge a difference that is within the paper's own standard deviations, or a figure from a method that we have not implemented.
 #
 # ### The verdicts
 #
@@ -232,6 +235,7 @@ by_task("abstract_out_of_domain", "L10", "our lifted group", "Ours, lifted", cap
 # Each claim is *held to* the paper's figure or, where it gives none that can be met exactly, to a range of our own.
 # "A against B" is the share of B's steps that A saves. [Notebook 2](02_lihr_training.ipynb) has the runs, and
 # [notebook 1](01_grokking_baselines.ipynb) explains the baselines. GrokTransfer's steps leave out those of its small first model.
+# The paper counts steps to about 100%, and we count them to 99%. A step of SAM or NSO takes two passes through the model, and one of LIHR-RAND takes one.
 
 # %%
 of_the_paper = ledger[ledger["made_in"] == "paper"]
@@ -284,7 +288,7 @@ show("claims_poster", ledger[ledger["made_in"] == "poster"], "The poster's claim
 # ## Where another reading would change a verdict
 #
 # The paper leaves some choices open. These are the rows where another choice, made at the same size, gives another verdict.
-# Some were [picked after seeing results](../docs/deviations.md#choices-made-after-seeing-results). The download has every row of the ledger.
+# The download has every row of the ledger.
 
 # %%
 whole = everything[(everything["task"] == "all") & everything["stopped_by"].isna()]

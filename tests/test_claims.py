@@ -1,5 +1,6 @@
 import math
 from functools import cache
+from types import SimpleNamespace
 
 import pandas as pd
 import pytest
@@ -19,6 +20,11 @@ CLAIMS = {claim.name: claim for topic in TOPICS.values() for claim in topic.clai
 profile_of = cache(load_profile)
 
 
+def with_curve(accuracies):
+    history = pd.DataFrame({"step": range(len(accuracies)), "test_acc": accuracies})
+    return {"run": SimpleNamespace(history=history)}
+
+
 def as_in_the_paper(settings):
     """A run's results, taken from the paper's tables and text."""
     task, method = settings["task"], settings["method"]
@@ -29,6 +35,7 @@ def as_in_the_paper(settings):
     row = dict.fromkeys(["steps", "steps_to_95", "steps_to_99"], steps)
     row |= dict.fromkeys(["test_acc", "all_acc"], percent / 100)
     row |= {"steps_to_fit": steps / 2.3, "ood_acc": tabled(task, method, 6)[0] / 100}
+    row |= with_curve([percent / 100] * 5)
     return row | {"train_acc": 1.0, "best_train_acc": 1.0, "status": "grokked"}
 
 
@@ -229,7 +236,15 @@ def test_the_papers_own_figures_give_its_claim(made_up, name):
         assert found["verdict"] in ("reproduced", "agrees") or found["stopped_by"] in (
             "spread",
             "forced",
+            "method",
         )
+
+
+@pytest.mark.parametrize(("last", "noted"), [(0.62, False), (0.64, True)])
+def test_a_row_says_if_its_runs_were_still_learning(made_up, last, noted):
+    evidence = made_up("small", only("lihr_rand", **with_curve([0, 0.2, 0.4, 0.6, last])))
+    reason = judge(CLAIMS["L15"].by_task["text_add"], evidence)["reason"]
+    assert ("still learning" in (reason or "")) == noted
 
 
 @pytest.mark.parametrize(

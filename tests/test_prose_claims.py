@@ -2,6 +2,8 @@
 
 from functools import cache
 
+import pandas as pd
+import pytest
 from helpers import published, says
 
 import lihr_utils as lihr
@@ -82,3 +84,21 @@ def test_the_readme():
     leaking = row("L15")
     says("README.md", f"{leaking.ours:.0f} points of accuracy against its {leaking.paper:.0f}")
     assert row("L15", reading="leak-free").high < 0
+
+
+def test_the_control_for_partners_is_never_held_against_leaking_lihr():
+    assert set(ledger().query("claim == 'T8'").reading) == {"as claimed", "95%"}
+    control = ledger().query("claim == 'T8' and reading == 'as claimed' and profile == 'small'")
+    like_for_like = published("ingredients").query(
+        "scale == 'reduced' and accuracy == 0.99 and question.str.startswith('Shared label')"
+    )
+    assert control.ours.item() == pytest.approx(like_for_like.saving.item())
+
+
+def test_a_verdict_against_the_paper_says_what_may_lie_behind_it():
+    against = ledger().query("decides and made_in == 'paper' and verdict == 'disagrees'")
+    assert against.reason.notna().all()
+    assert "still learning" in row("L1", "text_quad").reason
+    assert pd.isna(row("L1", "text_add").reason)
+    assert row("C2", reading="the small transformer").verdict == "agrees"
+    assert row("C8").stopped_by == "method"

@@ -152,6 +152,9 @@ def test_the_cost():
     seconds = published("cost").set_index("arm").cpu_seconds_to_99
     assert seconds["LIHR-RAND"] == pytest.approx(seconds["Weight decay"], rel=0.05)
     assert seconds.idxmin() == "GrokTransfer"
+    cost = published("cost").set_index("arm")
+    assert cost.perfect[["LIHR-MAX", "NSO", "Weight decay"]].tolist() == [3, 1, 0]
+    assert cost.passes_to_99["LIHR-RAND"] / cost.passes_to_99["NSO"] == pytest.approx(0.5, abs=0.05)
     says("02", f"{seconds['LIHR-MAX'] / seconds['LIHR-RAND']:.1f} times as much")
 
 
@@ -167,6 +170,8 @@ def test_the_ingredients():
     assert to_95.low < 0
     noise, mixing = (reduced[f"{each} alone against neither"] for each in ("Noise", "Mixing"))
     says("02", f"noise alone saves {noise:.0%} of the steps and mixing alone {mixing:.0%}")
+    more = answers.loc["reduced", 0.99, "Both against noise alone"]
+    says("02", f"saves {more.saving:.0%} of the steps, with an interval from {more.low:.0%} to")
     says("02", f"{full[label]:.0%} at full size, and {reduced[label]:.0%} at reduced size")
     assert (answers.xs(label, level="question").eval("low < 0 < high")).all()
     says("02", f"a further {reduced['Leaking against leak-free']:.0%}")

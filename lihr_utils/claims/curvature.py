@@ -19,6 +19,7 @@ from lihr_utils.study.intervals import Finding, over_seeds, positive_over_seeds
 
 _TIMES, _PERCENT, _NUMBER = "{:.1f}×", "{:.0%}", "{:.2f}"
 _PROBE_SEEDS, _ITERATIONS = 10, 100
+_GENERALISED = 0.95
 _ONE_DRAW = 5
 """The paper's errors are single draws at a size that it does not give, so allow this factor."""
 
@@ -35,8 +36,16 @@ def _direction_ratio(
     direction: str = "orbit",
     normalised: bool = False,
     on_log_scale: bool = True,
+    on_a_llama: bool = True,
 ) -> Finding:
-    runs, sizes = _small_llamas(evidence, "sam"), evidence.sizes
+    task = evidence.profile.tasks[0]
+    runs = _small_llamas(evidence, "sam") if on_a_llama else evidence.runs(task, Arm("sam"))
+    if step is None and (best := runs["test_acc"].max()) < _GENERALISED:
+        evidence.notes.append(
+            f"The paper ties this to generalising, and our models get at most {best:.0%} "
+            "of the held-out pairs right."
+        )
+    sizes = evidence.sizes
     settings = {**sizes.direction_settings, "alpha": sizes.measure_alpha, "normalised": normalised}
     top, bottom = (
         evidence.values("along_direction", runs, at=step, direction=each, **settings)
@@ -69,7 +78,13 @@ def _lower_measure(
     equal_steps: bool = False,
     on_log_scale: bool = True,
 ) -> Finding:
-    ratios = _bound(evidence)[form] / _bound(evidence, other, equal_steps)[form]
+    ours, theirs = _bound(evidence), _bound(evidence, other, equal_steps)
+    ratios = ours[form] / theirs[form]
+    if ratios.min() > 1 and (factor := ours["test_loss"].mean() / theirs["test_loss"].mean()) > 2:
+        evidence.notes.append(
+            f"The measure follows the loss, and {METHOD_LABELS[other]}'s held-out loss "
+            f"is {factor:.0f} times lower."
+        )
     return positive_over_seeds(list(ratios), on_log_scale).mapped(lambda left: 1 - left)
 
 
@@ -116,6 +131,7 @@ def claims() -> list[Claim]:
     directions: dict[str, dict[str, Any]] = {
         "leak-free": {"direction": "train"},
         "normalised logits": {"normalised": True},
+        "the small transformer": {"on_a_llama": False},
     }
     plain_mean: dict[str, dict[str, Any]] = {"plain mean": {"on_log_scale": False}}
     forms = {"(E H)₊": {"form": "mean_w"}, "W − W₀": {"form": "each_moved"}} | plain_mean
@@ -194,6 +210,7 @@ def claims() -> list[Claim]:
             _TIMES,
             forms,
             like_for_like=False,
+            other_method="Ours compresses with bzip2. The paper's PAC-Bayes bound is not run.",
         ),
         _estimator(
             "C9",

@@ -36,6 +36,12 @@ def _mean(by_task: Sequence[pd.Series]) -> Finding:
     return over_seeds(list(sum(by_task, start=0 * by_task[0]) / len(by_task)))
 
 
+def _is_still_learning(history: pd.DataFrame) -> bool:
+    """Tell whether the last quarter of a run gains over three points on held-out inputs."""
+    accuracy = history["test_acc"][history["step"] >= 0.75 * history["step"].max()]
+    return len(accuracy) > 0 and bool(accuracy.iloc[-1] - accuracy.iloc[0] > 0.03)
+
+
 def _accuracy(evidence: Evidence, task: str, method: str, role: Role, leaking: bool) -> pd.Series:
     """The paper's protocol: partners from the whole orbit, and all pairs scored.
 
@@ -45,7 +51,11 @@ def _accuracy(evidence: Evidence, task: str, method: str, role: Role, leaking: b
     on_orbit = leaking and arithmetic and method in _WITH_PARTNERS
     arm = Arm(method, METHOD_LABELS[method], partners="orbit") if on_orbit else Arm(method)
     scored = "all_acc" if arithmetic else "test_acc"
-    return 100 * evidence.runs(task, arm, role, scored)[scored]
+    runs = evidence.runs(task, arm, role, scored)
+    if on_orbit and all(_is_still_learning(run.history) for run in runs["run"]):
+        title = runs["task_title"].iloc[0]
+        evidence.notes.append(f"{arm.label} on {title} is still learning when its runs end.")
+    return 100 * runs[scored]
 
 
 def _gain(

@@ -8,7 +8,17 @@ import pandas as pd
 
 from lihr_utils.claims import curvature, gate, language, sharpness, training
 from lihr_utils.claims.evidence import Evidence, NotRunError
-from lihr_utils.claims.rule import AGAINST, FOR, NOT_TESTED, Band, Claim, Effect, verdict
+from lihr_utils.claims.rule import (
+    AGAINST,
+    FOR,
+    LARGER,
+    NOT_TESTED,
+    SMALLER,
+    Band,
+    Claim,
+    Effect,
+    verdict,
+)
 from lihr_utils.study.frames import NOT_RUN
 from lihr_utils.study.intervals import signed
 from lihr_utils.study.study import Study
@@ -55,7 +65,12 @@ def _judge_once(claim: Claim, evidence: Evidence, **reading: Any) -> dict[str, A
     stops = gate.failures(claim, evidence.uses, full_size)
     if claim.within_spread:
         stops["spread"] = "The paper's own difference is within its standard deviations."
+    if claim.other_method:
+        stops["method"] = claim.other_method
     sign, size = (None, None) if stops else claim.test.judge(found)
+    differs = size in (SMALLER, LARGER)
+    if differs and isinstance(claim.test, Effect) and found.low <= claim.test.claimed <= found.high:
+        evidence.notes.append("The interval holds the paper's figure.")
     return {
         "verdict": NOT_TESTED if stops else verdict(sign, size, full_size and claim.like_for_like),
         "sign": sign,

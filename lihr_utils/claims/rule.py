@@ -104,6 +104,8 @@ class Claim:
     """False if even the profile `paper` departs from the setting in which it was claimed."""
     within_spread: bool = False
     """Whether the claimed difference is within the paper's own standard deviations."""
+    other_method: str | None = None
+    """Why what we compute is not what was claimed, if it is not."""
     on_a_toy: bool = False
     """Whether it is computed on the spot, from no stored run."""
     made_in: str = "paper"

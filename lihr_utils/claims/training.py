@@ -18,6 +18,8 @@ Comparison = tuple[str, Arm, Arm]
 
 MAIN, ASYMMETRIC = ["add", "mul", "quad"], ["sub", "div", "quad_asym"]
 _BEST_ALPHA = {"add": 0.4, "mul": 0.4, "quad": 0.2}
+_OTHER_DENOMINATOR = ("T9", "T11", "T14")
+"""Where the text's percentage and the tables' saving differ, we quote the tables both ways."""
 _THRESHOLDS = {"95%": {"steps": "steps_to_95"}}
 _PARTNERS = {"leak-free": {"partners": "train"}, "whole orbit": {"partners": "orbit"}}
 _RAND, _MAX, _DECAY, _NSO, _AUG = map(
@@ -109,7 +111,10 @@ def _saves(
         task: _saves(name, quantity, says, [c for c in comparisons if c[0] == task], test)
         for task in (tasks if len(tasks) > 1 else [])
     }
-    may_leak = any(_is_lihr(arm) for _, arm, _ in comparisons)
+    # Leaking LIHR against a leak-free rule for partners would measure the leak.
+    may_leak = any(
+        _is_lihr(one) and "partners" not in other.changes for _, one, other in comparisons
+    )
     readings = _THRESHOLDS | _PARTNERS if may_leak else _THRESHOLDS
     measure = partial(_saving, comparisons)
     test = test or Direction(margin=TIE_MARGIN)
@@ -119,7 +124,7 @@ def _saves(
     ratios = [one / other for (one, _), (other, _) in pairs]
     if math.isnan(claimed := 1 - fmean(ratios)):
         return claim
-    if by_task:  # the text's percentages mostly fit the tables with the other denominator
+    if by_task and name in _OTHER_DENOMINATOR:
         says += f"; in its tables, the other takes {fmean(1 / r for r in ratios) - 1:.0%} more"
     deviations = [sum(std / mean for mean, std in pair) for pair in pairs]
     return replace(
@@ -164,7 +169,7 @@ def claims() -> list[Claim]:
         quantity = f"{one.label} against {other.label}, on Table 1's three tasks"
         return _saves(name, quantity, says, _on(MAIN, one, other), test)
 
-    invariance = "The gain comes from invariant structure (abstract); not tested there"
+    invariance = "Invariance gives the gain (abstract). This control is ours; its own is T13's"
     return [
         on_add("T1", "LIHR-RAND against weight decay", fewer, _RAND, _DECAY),
         on_add("T2", "LIHR-MAX against weight decay", fewer, _MAX, _DECAY),
@@ -193,7 +198,7 @@ def claims() -> list[Claim]:
         _saves(
             "T14",
             "Table 7's best α against α = 1, on its three tasks",
-            "α = 1 takes 43% longer (§3.3)",
+            "α = 1 might take 43% longer (§3.3)",
             by_alpha,
         ),
         on_quad("T15", "Dropout", "8% (§2.2)", dropout),

@@ -111,6 +111,8 @@ def to_csv(frame: pd.DataFrame) -> str:
         """A spreadsheet would run text that starts like a formula."""
         if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
             return int(value)  # a count is a float wherever its column has a NaN
+        if isinstance(value, float):
+            return float(f"{value:.10g}")  # the last digits differ from one CPU to another
         is_formula = isinstance(value, str) and re.match(r"\s*([=+@]|-[^\d.])", value)
         return f"'{value}" if is_formula else value
 
