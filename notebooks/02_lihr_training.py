@@ -500,6 +500,46 @@ show("ingredients", answers, "What each ingredient saves.", ablation, shown)
 # - **The leak helps.** It saves a further 19% at reduced size, and it takes plain data augmentation from 3,200 steps to 633.
 #   But the held-out inputs are then no longer unseen.
 #
+# ## What is the shared label for?
+#
+# At $\alpha = 0.2$ the partner is faint. If its label matters, that should show as it grows louder, so we repeat the comparison at
+# $\alpha = 0.3$ and $0.4$. We stop there: from $0.5$ on, a random partner outweighs $x$, and the label is simply wrong.
+# This experiment always shows the profile `small`.
+
+# %% tags=["plan"]
+small = study.published("small")
+rules = {"train": "Shared label", "random": "Random partners"}
+arms = [
+    lihr.Arm("lihr_rand", f"{name}, α = {alpha}", alpha=alpha, partners=rule)
+    for alpha in (0.2, 0.3, 0.4)
+    for rule, name in rules.items()
+]
+arms.insert(0, lihr.Arm("lihr_rand", "Noise alone", alpha=0.0))
+louder = small.runs("add", arms, small.profile.ablation_seeds)
+
+# %%
+alt = "Steps to 99% on a + b with shared-label and random partners, at three values of α."
+study.figure("partners_by_alpha", lihr.plot_steps(louder), louder, alt=alt)
+
+# %% tags=["hide-input"]
+rows, noise_alone = [], louder[louder.alpha == 0]
+for alpha, runs in louder[louder.alpha > 0].groupby("alpha"):
+    shared, random = (runs[runs.partners == rule] for rule in rules)
+    for rival, other in {
+        "Against random partners": random,
+        "Against noise alone": noise_alone,
+    }.items():
+        rows.append({"alpha": alpha, "rival": rival, **asdict(lihr.compare(shared, other))})
+saved = pd.DataFrame(rows)
+shown = saved.pivot_table("text", "alpha", "rival", "first", sort=False).rename_axis("α")
+caption = (
+    "The share of the steps to 99% that partners with a shared label save, with its 95% interval."
+)
+study.table("partners_by_alpha", saved, caption, louder, shown)
+
+# %% [markdown]
+# RESULT
+#
 # ## Table 7: how far to mix
 #
 # The paper finds that an $\alpha$ between 0 and 1 does best. At $\alpha = 1$ the model sees only the partner. With no leak,

@@ -394,6 +394,37 @@ if graphs:
 # predictor. Except on cycles, the methods with partners end below 95% even on their training graphs, and LIHR-MAX on distance at 67%.
 # So the graph tasks give no verdict on the paper.
 #
+# ## Does a graph's partner need the same answer?
+#
+# On $a + b$, [notebook 2](02_lihr_training.ipynb) finds that a random partner can do as well as one with the same answer. Here is that control on node
+# degree: the partner is any training prompt of the same length, which is mostly about another graph. We try the paper's $\alpha = 0.8$, and two
+# values at which $x$ still outweighs its partner. This experiment always shows the profile `small`.
+
+# %% tags=["plan"]
+rules = {"train": "The graph, renamed", "same_length": "Any prompt of its length"}
+arms = [
+    lihr.Arm("lihr_rand", f"{name}, α = {alpha}", alpha=alpha, partners=rule)
+    for rule, name in rules.items()
+    for alpha in (0.2, 0.4, 0.8)
+]
+by_partner = small.runs("node_degree", arms)
+
+# %% tags=["hide-input"]
+own, by = (
+    by_partner.eval("held_out = 100 * test_acc \n training = 100 * train_acc"),
+    ["partners", "alpha"],
+)
+table = lihr.summarize(own, "held_out", by, "{:.1f}")
+table["training_mean"] = lihr.summarize(own, "training", by)["mean"]
+cells = table.pop("text") + table.training_mean.map(" ({:.0f})".format)
+shown = table.assign(cell=cells).pivot_table("cell", "partners", "alpha", "first", sort=False)
+shown = shown.rename(index=rules, columns="α = {}".format).rename_axis("Partner")
+caption = "Held-out accuracy of LIHR-RAND on node degree in percent, and in brackets its training accuracy."
+study.table("graph_partners", table, caption, by_partner, shown)
+
+# %% [markdown]
+# RESULT
+#
 # ## Something to try
 #
 # In the first cell, set `profile = "quick"`, which trains in minutes. Then change `overrides`, and run
