@@ -24,8 +24,8 @@
 # would any partner, or the noise alone, do as well?
 #
 # **The answer.** It does shorten it. On $a + b$ at the paper's size, LIHR groks in 6,067 steps where weight decay
-# takes 10,300. But random partners do as well, at 5,967, so we find no gain from the shared label. At a reduced size,
-# LIHR helps on all four basic operations. It falls short on the two quadratics, but those train at 50 times the
+# takes 10,300. Random partners do as well, at 5,967. At a reduced size, the shared label matters only once the partner is 40% of the mix, where it
+# prevents harm. There, LIHR helps on all four basic operations. It falls short on the two quadratics, but those train at 50 times the
 # paper's learning rate, so they say nothing of the paper's own setting.
 #
 # **What the paper says** (Zhang, Zhang, Liu and Ré, 2025, §3). On $a + b$, weight decay
@@ -501,8 +501,8 @@ show("ingredients", answers, "What each ingredient saves.", ablation, shown)
 # - **LIHR saves 40% of weight decay's steps at full size.** To 95% it saves 30%, which these seeds cannot tell from nothing.
 # - **Each ingredient helps on its own.** At reduced size, noise alone saves 40% of the steps and mixing alone 37%. Together they save 49%,
 #   so adding the mixing to the noise saves 16% of the steps, with an interval from 5% to 26%.
-# - **The shared label adds nothing that we can measure.** Against random partners it saves −2% at full size, and −3% at reduced size.
-#   At $\alpha = 0.2$, a random partner seems to act as noise on the input.
+# - **At the paper's $\alpha = 0.2$, the shared label adds nothing that we can measure.** Against random partners it saves −2% at full size, and −3% at reduced size.
+#   So faint a random partner seems to act as noise on the input.
 # - **The leak helps.** It saves a further 19% at reduced size, and it takes plain data augmentation from 3,200 steps to 633.
 #   But the held-out inputs are then no longer unseen.
 #
@@ -544,7 +544,10 @@ caption = (
 study.table("partners_by_alpha", saved, caption, louder, shown)
 
 # %% [markdown]
-# RESULT
+# **The shared label makes a loud partner
+# harmless, and adds no speed that we can measure.** Up to $\alpha = 0.3$, random partners do as well. At $0.4$ they do harm: 4 of their 10
+# runs have not grokked by step 8,000, and the shared label saves at least 54% of the steps. But LIHR itself is then no faster than noise alone.
+# Its best setting here is still $\alpha = 0.2$, where any partner will do.
 #
 # ## Table 7: how far to mix
 #

@@ -75,11 +75,11 @@ def test_the_readme():
     steps = study.runs("add", arms, stored_only=True).groupby("arm", sort=False).steps_to_99.mean()
     ours, decay, noise, random = steps
     says("README.md", f"{ours:,.0f} steps where weight decay takes {decay:,.0f}")
-    says("README.md", f"noise on the weights ({noise:,.0f})", f"random partners ({random:,.0f})")
+    says("README.md", f"noise on the weights ({noise:,.0f},", f"random partners ({random:,.0f})")
     assert row("T4").verdict == row("T8").verdict == "inconclusive"
 
     theirs = lihr.paper_table(4).query("task == 'add'").set_index("method").paper
-    says("README.md", f"the paper has {theirs.lihr_rand:,.0f} and {theirs.weight_decay:,.0f}")
+    says("README.md", f"has {theirs.lihr_rand:,.0f} and {theirs.weight_decay:,.0f}")
 
     leaking = row("L15")
     says("README.md", f"{leaking.ours:.0f} points of accuracy against its {leaking.paper:.0f}")

@@ -3,6 +3,7 @@
 import pandas as pd
 import pytest
 from helpers import published, says
+from scipy.stats import ttest_rel
 
 import lihr_utils as lihr
 
@@ -140,3 +141,17 @@ def test_05_the_maps(study):
         assert min((each == inside).mean() for each in outside) > 0.8
     inside, above, beside, _ = quarters("text_add", partners="orbit")
     assert min(inside.mean(), above.diagonal().mean(), beside.diagonal().mean()) > 0.8
+
+
+def test_06_a_graphs_partner(study):
+    held_out = published("graph_partners").pivot(index="alpha", columns="partners", values="mean")
+    plain = scores("test_acc").loc[PLAIN, "node_degree"]
+    assert list(held_out.stack().loc[lambda each: each > plain + 10].index) == [(0.8, "train")]
+    says("06", f"decay's {plain:.0f}%, to {held_out.train[0.8]:.0f}%")
+    says("06", f"it gets {held_out.same_length[0.8]:.0f}%")
+    lead = held_out.train - held_out.same_length
+    says("06", f"leads by {lead[0.2]:.0f} and {lead[0.4]:.0f} points")
+    for alpha in (0.2, 0.4):
+        arms = (lihr.Arm("lihr_rand", alpha=alpha, partners=rule) for rule in held_out)
+        pair = (study.runs("node_degree", arm, stored_only=True).test_acc for arm in arms)
+        assert ttest_rel(*pair).pvalue > 0.05

@@ -206,3 +206,15 @@ def test_blindness_to_signs():
     assert plain.cosine.max() < 0 < ours.cosine.min()
     says("02", f"{ours.mirrored.sum()} of its {ours.errors.sum()} errors")
     says("02", f"against {plain.mirrored.sum()} of {plain.errors.sum()}")
+
+
+def test_what_the_shared_label_is_for():
+    saved = published("partners_by_alpha").set_index(["rival", "alpha"])
+    random, noise = saved.loc["Against random partners"], saved.loc["Against noise alone"]
+    assert random.eval("low < 0 < high").to_dict() == {0.2: True, 0.3: True, 0.4: False}
+    says("02", f"saves at least {random.at_least[0.4]:.0%} of the steps")
+    assert noise.saving.idxmax() == 0.2
+    assert noise.saving[0.4] < 0
+    arm = lihr.Arm("lihr_rand", alpha=0.4, partners="random")
+    loud = lihr.Study("small", train=False).runs("add", arm, range(10), stored_only=True)
+    says("02", f"{(loud.status == 'censored').sum()} of their {len(loud)} runs have not grokked")
