@@ -24,7 +24,8 @@
 # would any partner, or the noise alone, do as well?
 #
 # **The answer.** It does shorten it. On $a + b$ at the paper's size, LIHR groks in 6,067 steps where weight decay
-# takes 10,300. Random partners do as well, at 5,967. At a reduced size, the shared label matters only once the partner is 40% of the mix, where it
+# takes 10,300. Over eight seeds, random partners do just as well, and a method with weight noise and no partners (NSO) takes fewer steps,
+# though more computing. At a reduced size, the shared label matters only once the partner is 40% of the mix, where it
 # prevents harm. There, LIHR helps on all four basic operations. It falls short on the two quadratics, but those train at 50 times the
 # paper's learning rate, so they say nothing of the paper's own setting.
 #
@@ -338,7 +339,8 @@ show(named("table_4", full), steps_of(at_full_size), caption, at_full_size)
 # %% [markdown]
 # A dot is one seed, a diamond is the paper's mean, and further left is faster. We have run only $a + b$ at this size.
 # Both variants of LIHR land within 1,000 steps of the paper's values. But most of our baselines are faster than the paper's,
-# so LIHR's lead is smaller: it beats weight decay and SAM under every seed, and loses to GrokTransfer. Three seeds cannot tell it from NSO.
+# so LIHR's lead is smaller: it beats weight decay and SAM under every seed, and loses to GrokTransfer. These three seeds cannot tell it from NSO,
+# but [eight seeds](#what-does-the-work) can.
 #
 # Steps are not the whole cost, since a step may take several *passes* through the model. And not every run stays at 99%
 # for the ten evaluations that we watch it afterwards.
@@ -499,9 +501,11 @@ show("ingredients", answers, "What each ingredient saves.", ablation, shown)
 
 # %% [markdown]
 # - **LIHR saves 40% of weight decay's steps at full size.** To 95% it saves 30%, which these seeds cannot tell from nothing.
+# - **NSO takes fewer steps at full size.** Over eight seeds LIHR-RAND takes 14% more, with an interval from 3% to 27%, where the paper has 19% fewer.
+#   LIHR-RAND still needs fewer passes, and we have not run it with the leak at this size.
 # - **Each ingredient helps on its own.** At reduced size, noise alone saves 40% of the steps and mixing alone 37%. Together they save 49%,
 #   so adding the mixing to the noise saves 16% of the steps, with an interval from 5% to 26%.
-# - **At the paper's $\alpha = 0.2$, the shared label adds nothing that we can measure.** Against random partners it saves −2% at full size, and −3% at reduced size.
+# - **At the paper's $\alpha = 0.2$, the shared label adds nothing that we can measure.** Against random partners it saves −1% at full size, and −3% at reduced size.
 #   So faint a random partner seems to act as noise on the input.
 # - **The leak helps.** It saves a further 19% at reduced size, and it takes plain data augmentation from 3,200 steps to 633.
 #   But the held-out inputs are then no longer unseen.

@@ -22,7 +22,9 @@
 # **Over 60% fewer steps than the other remedies: not tested.** That is a mean over three tasks, and we have run only
 # $a + b$ at the paper's size. There LIHR-MAX saves 51% of the steps of SAM (sharpness-aware minimisation).
 # Its closest rival is NSO (noise stability optimisation), and three seeds cannot tell the two apart: LIHR-MAX saves
-# −9%, with an interval from −78% to 34%. The paper's own table has 36% there. Our reduced quadratic cannot stand in for
+# −9%, with an interval from −78% to 34%. The paper's own table has 36% there. Over eight seeds, the simpler LIHR-RAND
+# takes 14% more steps than NSO, but fewer passes through the model. That gets no verdict until we have run it with partners drawn as the paper prints.
+# Our reduced quadratic cannot stand in for
 # the third task, as it trains at 50 times the paper's learning rate.
 #
 # **16.5% more accuracy for language models: not tested as a whole, but it appears on the arithmetic.** The claim is a mean

@@ -35,6 +35,7 @@ def test_the_opening_on_steps():
     assert {decay.profile, sam.profile, nso.profile} == {"paper"}
     assert min(decay.low, sam.low) > 0
     assert nso.verdict == "inconclusive"
+    assert (row("T4").stopped_by, row("T4")["count"]) == ("orbit", 8)
     says(
         "11",
         f"saves {decay.ours:.0%} of the steps of plain weight decay",
@@ -42,6 +43,7 @@ def test_the_opening_on_steps():
         f"saves {sam.ours:.0%} of the steps of SAM",
         f"saves {nso.ours:.0%}, with an interval from {nso.low:.0%} to {nso.high:.0%}",
         f"own table has {nso.paper:.0%}",
+        f"takes {-row('T4').ours:.0%} more steps than NSO",
     )
 
 
@@ -72,11 +74,14 @@ def test_no_verdict_comes_from_runs_that_the_gate_stopped():
 def test_the_readme():
     study = lihr.Study("paper", train=False)
     arms = ["lihr_rand", "weight_decay", "nso", lihr.Arm("lihr_rand", "Random", partners="random")]
-    steps = study.runs("add", arms, stored_only=True).groupby("arm", sort=False).steps_to_99.mean()
-    ours, decay, noise, random = steps
+    runs = study.runs("add", arms, range(8), stored_only=True)
+    ours, decay = runs[runs.seed < 3].groupby("arm", sort=False).steps_to_99.mean().iloc[:2]
     says("README.md", f"{ours:,.0f} steps where weight decay takes {decay:,.0f}")
-    says("README.md", f"noise on the weights ({noise:,.0f},", f"random partners ({random:,.0f})")
-    assert row("T4").verdict == row("T8").verdict == "inconclusive"
+    ours, _, noise, random = runs.groupby("arm", sort=False).steps_to_99.mean()
+    says("README.md", f"LIHR ({ours:,.0f})", f"random partners ({random:,.0f})")
+    says("README.md", f"takes fewer steps ({noise:,.0f})")
+    assert row("T4").high < 0
+    assert (row("T8").sign, row("T8")["count"]) == ("tie", 8)
 
     theirs = lihr.paper_table(4).query("task == 'add'").set_index("method").paper
     says("README.md", f"has {theirs.lihr_rand:,.0f} and {theirs.weight_decay:,.0f}")

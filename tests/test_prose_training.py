@@ -176,7 +176,10 @@ def test_the_ingredients():
     assert (answers.xs(label, level="question").eval("low < 0 < high")).all()
     says("02", f"a further {reduced['Leaking against leak-free']:.0%}")
     steps = published("ablation").set_index(["scale", "arm"]).mean_to_99
-    says("02", f"do as well, at {steps['full', 'LIHR-RAND, random partners']:,.0f}")
+    nso = answers.loc["full", 0.99, "LIHR against NSO"]
+    says("02", f"{-nso.saving:.0%} more, with an interval from {-nso.high:.0%} to {-nso.low:.0%}")
+    assert nso.seeds == 8
+    assert steps["full", "LIHR-RAND"] < 2 * steps["full", "NSO"]  # in passes
     clean, leaking = steps["reduced"].filter(like="Data augmentation")
     says("02", f"from {clean:,.0f} steps to {leaking:,.0f}")
 
