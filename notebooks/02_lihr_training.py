@@ -506,14 +506,14 @@ show("ingredients", answers, "What each ingredient saves.", ablation, shown)
 # - **Each ingredient helps on its own.** At reduced size, noise alone saves 40% of the steps and mixing alone 37%. Together they save 49%,
 #   so adding the mixing to the noise saves 16% of the steps, with an interval from 5% to 26%.
 # - **At the paper's $\alpha = 0.2$, the shared label adds nothing that we can measure.** Against random partners it saves −1% at full size, and −3% at reduced size.
-#   So faint a random partner seems to act as noise on the input.
+#   At that share of the mix, a random partner seems to act as noise on the input.
 # - **The leak helps.** It saves a further 19% at reduced size, and it takes plain data augmentation from 3,200 steps to 633.
 #   But the held-out inputs are then no longer unseen.
 #
 # ## What is the shared label for?
 #
-# At $\alpha = 0.2$ the partner is faint. If its label matters, that should show as it grows louder, so we repeat the comparison at
-# $\alpha = 0.3$ and $0.4$. We stop there: from $0.5$ on, a random partner outweighs $x$, and the label is simply wrong.
+# At $\alpha = 0.2$ the partner is a fifth of the mix. If its label matters, that should show as its share grows, so we repeat the comparison at
+# $\alpha = 0.3$ and $0.4$. We stop there: from $0.5$ on, a random partner weighs at least as much as $x$, so the mix no longer tells which label is meant.
 # This experiment always shows the profile `small`.
 
 # %% tags=["plan"]
@@ -548,8 +548,8 @@ caption = (
 study.table("partners_by_alpha", saved, caption, louder, shown)
 
 # %% [markdown]
-# **The shared label makes a loud partner
-# harmless, and adds no speed that we can measure.** Up to $\alpha = 0.3$, random partners do as well. At $0.4$ they do harm: 4 of their 10
+# **The shared label makes a larger $\alpha$ tolerable,
+# and adds no speed that we can measure.** Up to $\alpha = 0.3$, random partners do as well. At $0.4$ they do harm: 4 of their 10
 # runs have not grokked by step 8,000, and the shared label saves at least 54% of the steps. But LIHR itself is then no faster than noise alone.
 # Its best setting here is still $\alpha = 0.2$, where any partner will do.
 #

@@ -233,11 +233,8 @@ def test_the_papers_own_figures_give_its_claim(made_up, name):
         # Over several comparisons, our geometric mean lies a little off the arithmetic one.
         slack = 0.15 if name == "T14" else 0.05 if name[0] == "T" else 1e-6
         assert found["ours"] == pytest.approx(claim.test.claimed, abs=slack)
-        assert found["verdict"] in ("reproduced", "agrees") or found["stopped_by"] in (
-            "spread",
-            "forced",
-            "method",
-        )
+        allowed = ("method",) if name == "C8" else ("spread", "forced")
+        assert found["verdict"] in ("reproduced", "agrees") or found["stopped_by"] in allowed
 
 
 @pytest.mark.parametrize(("last", "noted"), [(0.62, False), (0.64, True)])

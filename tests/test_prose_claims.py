@@ -84,7 +84,7 @@ def test_the_readme():
     assert (row("T8").sign, row("T8")["count"]) == ("tie", 8)
 
     theirs = lihr.paper_table(4).query("task == 'add'").set_index("method").paper
-    says("README.md", f"has {theirs.lihr_rand:,.0f} and {theirs.weight_decay:,.0f}")
+    says("README.md", f"not our 99%, has {theirs.lihr_rand:,.0f} and {theirs.weight_decay:,.0f}")
 
     leaking = row("L15")
     says("README.md", f"{leaking.ours:.0f} points of accuracy against its {leaking.paper:.0f}")

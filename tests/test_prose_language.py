@@ -145,6 +145,7 @@ def test_05_the_maps(study):
 
 def test_06_a_graphs_partner(study):
     held_out = published("graph_partners").pivot(index="alpha", columns="partners", values="mean")
+    assert published("graph_partners").training_mean.max() < 95
     plain = scores("test_acc").loc[PLAIN, "node_degree"]
     assert list(held_out.stack().loc[lambda each: each > plain + 10].index) == [(0.8, "train")]
     says("06", f"decay's {plain:.0f}%, to {held_out.train[0.8]:.0f}%")

@@ -169,7 +169,7 @@ def claims() -> list[Claim]:
         quantity = f"{one.label} against {other.label}, on Table 1's three tasks"
         return _saves(name, quantity, says, _on(MAIN, one, other), test)
 
-    invariance = "Invariance gives the gain (abstract). This control is ours; its own is T13's"
+    invariance = "Invariance gives the gain (abstract). The paper's control is mixup, in T13"
     return [
         on_add("T1", "LIHR-RAND against weight decay", fewer, _RAND, _DECAY),
         on_add("T2", "LIHR-MAX against weight decay", fewer, _MAX, _DECAY),
