@@ -29,7 +29,7 @@ def transformer_queue(profile: Profile) -> dict[str, list[RunConfig]]:
             *runs("add", ["weight_decay", "lihr_rand", "nso", "data_aug"], close),
             *runs("add", ["lihr_rand"], close, partners="random"),
             *runs("add", ["lihr_rand"], close, alpha=0.0),
-            *runs("add", ["lihr_rand"], partners="orbit"),
+            *runs("add", ["lihr_rand"], close, partners="orbit"),
         ],
         "the rest of Table 1": runs("quad", _TABLE_1[len(_DECIDING) :]),
         "the quadratic with the leak": runs("quad", ["lihr_rand", "lihr_max"], partners="orbit"),
