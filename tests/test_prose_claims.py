@@ -87,7 +87,7 @@ def test_the_readme():
     says("README.md", f"not our 99%, has {theirs.lihr_rand:,.0f} and {theirs.weight_decay:,.0f}")
 
     leaking = row("L15")
-    says("README.md", f"{leaking.ours:.0f} points of accuracy against its {leaking.paper:.0f}")
+    says("README.md", f"{leaking.ours:.0f} points of accuracy, where the paper has {leaking.paper:.0f}")
     assert row("L15", reading="leak-free").high < 0
 
 
