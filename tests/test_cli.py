@@ -22,7 +22,7 @@ import lihr_utils as lihr
 from lihr_utils import cli
 from lihr_utils.cli import executing as notebooks
 from lihr_utils.cli.executing import execute
-from lihr_utils.cli.publish import own_profile
+from lihr_utils.cli.publish import own_profile, publish_notebook
 from lihr_utils.cli.side_by_side import can_run_side_by_side, side_by_side
 from lihr_utils.cli.sources import NotebookError, notebook_sources
 from lihr_utils.profiles import load_profile
@@ -305,3 +305,16 @@ def test_a_notebook_declares_the_commands_parameters_and_matches_its_pair(
     assert all(cell.execution_count for cell in paired if cell.cell_type == "code")
     shown = json.dumps([cell.get("outputs") for cell in paired])
     assert f"Profile {own_profile(source)};" in shown
+
+
+def test_a_published_notebook_does_not_depend_on_where_printed_text_was_cut(tmp_path):
+    source, executed, v4 = tmp_path / "page.py", tmp_path / "ran.ipynb", nbformat.v4
+    source.write_text("# %%\nreport()\n")
+    one, two, three = (v4.new_output("stream", text=text) for text in "123")
+    warning = v4.new_output("stream", name="stderr", text="careful")
+    table = v4.new_output("display_data", {"text/plain": "table"})
+    cell = v4.new_code_cell("report()", outputs=[one, two, warning, table, three])
+    nbformat.write(v4.new_notebook(cells=[cell]), executed)
+    publish_notebook(executed, source)
+    (cell,) = nbformat.read(source.with_suffix(".ipynb"), as_version=4).cells
+    assert [output.get("text") for output in cell.outputs] == ["12", "careful", None, "3"]

@@ -105,6 +105,17 @@ def own_profile(source: Path) -> str | None:
     return found[1] if found else None
 
 
+def _with_prints_joined(outputs: list[nbformat.NotebookNode]) -> list[nbformat.NotebookNode]:
+    """Where a kernel cuts its printed text depends on timing, and would show in every diff."""
+    joined: list[nbformat.NotebookNode] = []
+    for output in outputs:
+        if joined and output.output_type == "stream" and joined[-1].get("name") == output.name:
+            joined[-1].text += output.text
+        else:
+            joined.append(output)
+    return joined
+
+
 def publish_notebook(executed: Path, source: Path) -> None:
     """Pair a source with its outputs, less the parameters and timings that papermill added."""
     notebook = jupytext.read(source)
@@ -115,7 +126,7 @@ def publish_notebook(executed: Path, source: Path) -> None:
         cell.id = f"cell-{index}"  # random ids would change on every publication
         if cell.cell_type == "code":
             cell.execution_count = count = count + 1
-            cell.outputs = result.outputs
+            cell.outputs = _with_prints_joined(result.outputs)
             for output in cell.outputs:
                 if "execution_count" in output:
                     output.execution_count = count
