@@ -150,7 +150,8 @@ study.figure("tour_curves", draw_accuracy([run.history for run in runs.run]), ru
 # ## A run is a table and a model
 #
 # `run.history` is a pandas table with a row for each evaluation. `run.model(step)` is the PyTorch
-# model at that step. It needs the weights, which git does not hold, so it runs only where you trained.
+# model at that step. Git holds no weights, and without them it would train again, so the cell below
+# calls it only where you have trained.
 
 # %%
 run = runs.run.iloc[1]

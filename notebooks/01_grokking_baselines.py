@@ -23,7 +23,7 @@
 # **The question.** How long is the delay, and do the usual remedies shorten it?
 #
 # **The answer.** On $a + b$ at the paper's size, the model knows its training half at step 2,100, and
-# the other half at step 10,300 on average. Two of six remedies shorten that clearly.
+# the other half at step 10,300, on average over three seeds. Two of six remedies shorten that clearly.
 # With noise on the weights it takes 5,867 steps, and with a head start from a smaller network 1,567.
 # Two others change little, and two are slower.
 #

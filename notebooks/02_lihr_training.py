@@ -23,8 +23,8 @@
 # **The questions.** Does that shorten grokking? And if so, is it the shared label that helps, or
 # would any partner, or the noise alone, do as well?
 #
-# **The answer.** It does shorten it. On $a + b$ at the paper's size, LIHR groks in 6,067 steps where weight decay
-# takes 10,300. Over eight seeds, random partners do just as well, and a method with weight noise and no partners (NSO) takes fewer steps,
+# **The answer.** It does shorten it. On $a + b$ at the paper's size, over eight seeds, LIHR groks in 6,388 steps where weight decay
+# takes 10,612. Random partners do just as well, and a method with weight noise and no partners (NSO) takes fewer steps,
 # though more computing. At a reduced size, the shared label matters only once the partner is 40% of the mix, where it
 # prevents harm. There, LIHR helps on all four basic operations. It falls short on the two quadratics, but those train at 50 times the
 # paper's learning rate, so they say nothing of the paper's own setting.
@@ -69,7 +69,7 @@ print(study)
 # profile of the first cell. Steps at one size cannot be compared with those at the other.
 
 # %% tags=["plan"]
-race = full.runs(full.profile.tasks[0], ["weight_decay", "lihr_rand"])
+race = full.runs(full.profile.tasks[0], ["weight_decay", "lihr_rand"], full.profile.ablation_seeds)
 
 # %%
 figure, panels = plt.subplots(
@@ -78,9 +78,8 @@ figure, panels = plt.subplots(
 for ax, (arm, runs) in zip(panels, race.groupby("arm", sort=False), strict=True):
     for curve in (run.history for run in runs.run):
         ax.plot(curve.step, curve.train_acc, color="silver", lw=2.5, label="training half")
-        ax.plot(
-            curve.step, curve.test_acc, color=study.palette[arm], zorder=3, label="held-out half"
-        )
+        colour = study.palette[arm]
+        ax.plot(curve.step, curve.test_acc, color=colour, lw=1, zorder=3, label="held-out half")
     fit, grok = runs[["steps_to_fit", "steps_to_99"]].mean(skipna=False)
     if pd.notna(grok - fit):
         band = ax.axvspan(fit, grok, color="#FBEFD0", label=f"delay: {grok - fit:,.0f} steps")
@@ -95,7 +94,7 @@ study.figure("grokking_and_lihr", figure, race, alt=alt)
 
 # %% [markdown]
 # A line is one seed, and the band is the mean delay: from 99% on the training half to 99% on the held-out half.
-# LIHR shortens it from both ends. It memorises 2,500 steps later, and groks about 4,200 steps sooner.
+# LIHR shortens it from both ends. It memorises about 2,500 steps later, and groks about 4,200 steps sooner.
 #
 # ## The method
 #
@@ -337,7 +336,7 @@ caption = "Table 4 at full size. Steps to grok, as mean ± standard deviation ov
 show(named("table_4", full), steps_of(at_full_size), caption, at_full_size)
 
 # %% [markdown]
-# A dot is one seed, a diamond is the paper's mean, and further left is faster. We have run only $a + b$ at this size.
+# A dot is one seed, a diamond is the paper's mean, and further left is faster. We have run only $a + b$ at this size. Like the paper's, this table has three seeds.
 # Both variants of LIHR land within 1,000 steps of the paper's values. But most of our baselines are faster than the paper's,
 # so LIHR's lead is smaller: it beats weight decay and SAM under every seed, and loses to GrokTransfer. These three seeds cannot tell it from NSO,
 # but [eight seeds](#what-does-the-work) can.
@@ -469,7 +468,7 @@ steps = steps.drop(columns=["paper", "paper_std"])
 show("ablation", steps, "The ingredients of LIHR, apart and together.", ablation, shown)
 
 # %% [markdown]
-# Each question below compares two of these arms, seed against seed. The answer is the share of the steps that the first saves,
+# Each question below compares two of these rows, seed against seed. The answer is the share of the steps that the first saves,
 # with its 95% interval. If the interval holds 0, these seeds cannot tell the two apart.
 
 # %%
@@ -500,14 +499,14 @@ shown.columns = ["Comparison", "Steps saved to 99%", "To 95%", "Size"]
 show("ingredients", answers, "What each ingredient saves.", ablation, shown)
 
 # %% [markdown]
-# - **LIHR saves 40% of weight decay's steps at full size.** To 95% it saves 30%, which these seeds cannot tell from nothing.
+# - **LIHR saves 40% of weight decay's steps at full size,** with an interval from 34% to 45%. To 95% it saves 32%.
 # - **NSO takes fewer steps at full size.** Over eight seeds LIHR-RAND takes 14% more, with an interval from 3% to 27%, where the paper has 19% fewer.
-#   LIHR-RAND still needs fewer passes, and we have not run it with the leak at this size.
+#   LIHR-RAND still needs fewer passes. With the leak it takes 3% more steps, which these seeds cannot tell from none.
 # - **Each ingredient helps on its own.** At reduced size, noise alone saves 40% of the steps and mixing alone 37%. Together they save 49%,
 #   so adding the mixing to the noise saves 16% of the steps, with an interval from 5% to 26%.
 # - **At the paper's $\alpha = 0.2$, the shared label adds nothing that we can measure.** Against random partners it saves −1% at full size, and −3% at reduced size.
 #   At that share of the mix, a random partner seems to act as noise on the input.
-# - **The leak helps.** It saves a further 19% at reduced size, and it takes plain data augmentation from 3,200 steps to 633.
+# - **The leak helps.** It saves a further 10% at full size and 19% at reduced size, where it also takes plain data augmentation from 3,200 steps to 633.
 #   But the held-out inputs are then no longer unseen.
 #
 # ## What is the shared label for?

@@ -80,7 +80,7 @@ for group in ("literal", "lifted"):
 # ## The experiment
 #
 # Weight decay, sharpness-aware minimisation (SAM) and noise stability optimisation (NSO) use no partners. LIHR-RAND
-# and plain data augmentation run with each group. An arm marked **orbit** may draw any partner, as the paper's
+# and plain data augmentation run with each group. A method marked **orbit** may draw any partner, as the paper's
 # algorithm is printed, and so *leaks* held-out pairs into training. The others never see a held-out pair, lifted or not.
 
 # %% tags=["plan"]

@@ -423,7 +423,7 @@ caption = "Held-out accuracy of LIHR-RAND on node degree in percent, and in brac
 study.table("graph_partners", table, caption, by_partner, shown)
 
 # %% [markdown]
-# These runs cannot settle it, since no arm reaches 95% on its training set. Only the renamed graph at $\alpha = 0.8$ lifts the model
+# These runs cannot settle it, since none of the methods reaches 95% on its training set. Only the renamed graph at $\alpha = 0.8$ lifts the model
 # far above weight decay's 54%, to 79%. The mix is then mostly the partner, so this is close to plain augmentation, and a partner with another
 # answer simply teaches wrong labels: it gets 37%. At $\alpha = 0.2$ and $0.4$ the renamed graph leads by 3 and 6 points, which three seeds
 # cannot tell from nothing.

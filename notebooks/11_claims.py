@@ -23,8 +23,8 @@
 # $a + b$ at the paper's size. There LIHR-MAX saves 51% of the steps of SAM (sharpness-aware minimisation).
 # Its closest rival is NSO (noise stability optimisation), and three seeds cannot tell the two apart: LIHR-MAX saves
 # −9%, with an interval from −78% to 34%. The paper's own table has 36% there. Over eight seeds, the simpler LIHR-RAND
-# takes 14% more steps than NSO, but fewer passes through the model. That gets no verdict until we have run it with partners drawn as the paper prints.
-# Our reduced quadratic cannot stand in for
+# takes 14% more steps than NSO, where the paper has 19% fewer, so we do not reproduce that lead. With held-out inputs as partners, which the paper's
+# algorithm allows, it takes 3% more. Either way, it needs fewer passes through the model. Our reduced quadratic cannot stand in for
 # the third task, as it trains at 50 times the paper's learning rate.
 #
 # **16.5% more accuracy for language models: not tested as a whole, but it appears on the arithmetic.** The claim is a mean
@@ -76,7 +76,7 @@ print(study)
 #
 # | Results | The protocol that gives the verdict | Why |
 # | --- | --- | --- |
-# | Steps to grok (Tables 1, 4, 7) | Leak-free partners, and 99% on held-out pairs. Where LIHR then misses 99% or falls short of a claim, the whole orbit gets its turn | The paper's augmentation is no faster than weight decay there, which fits only leak-free draws |
+# | Steps to grok (Tables 1, 4, 7) | Leak-free partners, and 99% on held-out pairs. Where LIHR then misses 99% or falls short of a claim, we try partners from the whole orbit too | The paper's augmentation is no faster than weight decay there, which fits only leak-free draws |
 # | Language models (Tables 2, 5) | The whole orbit, scored on all pairs | That is Algorithm 1 as printed, and §2.1 draws the test set independently of the training set |
 # | Out of domain (Table 6) | None | Modulo $p$, the printed transforms never make a large operand |
 #
@@ -87,7 +87,7 @@ print(study)
 #
 # 1. **Fit.** Every compared run gets 95% of its training set right. At the paper's own setting, a failure to do so is a result.
 # 2. **Regime.** Our baselines behave like the paper's: within 10 points of its accuracy or, at its size, within a factor of 2 of its steps.
-# 3. **Not forced.** The protocol leaves the outcome open. It does not if no method can do better than guess, or if the baseline is already so good that half of the claimed gain has no room.
+# 3. **Not forced.** The set-up must not settle the result in advance, as it does if every method must guess, or if the baseline leaves no room for half of the claimed gain.
 # 4. **Rate.** The transformer's learning rate is in the paper's range, from 0.0001 to 0.001.
 #
 # Nor do we judge a difference that is within the paper's own standard deviations, or a figure from a method that we have not implemented.
@@ -107,7 +107,7 @@ print(study)
 # | None of these | inconclusive | inconclusive |
 #
 # - The profile `paper` decides where it was run, and otherwise the reduced profile does. Toy problems of our own making, such as
-#   random matrices, only ever agree or disagree.
+#   random matrices, always take their verdict from the right-hand column.
 # - Some claims give only a sign, or a range. They hold if the whole interval is inside it, and fail if it is outside.
 # - A **tie** has to be shown: the 90% interval of the steps saved must lie within ±10%. That is an equivalence test.
 # - A run that never reaches its target gives only a bound, "at least" or "at most". With fewer than six seeds, a bound has no
@@ -279,8 +279,8 @@ show("claims_curvature", curvature, "Curvature.")
 # only for our vision transformers, and that sharper models can do better on noisy images is clear for neither architecture.
 #
 # S1 to S3 rest on [notebook 8](08_sharpness_and_generalization.ipynb)'s convolutional networks (CNNs) and vision transformers, which fit 128
-# handwritten digits. The poster's ImageNet, CLIP and MNLI populations are not run. Their errors go up to 37%, and the gate allows ours
-# 10 points more. Each architecture has its own $\tau$: S1 and S2 must hold for both, and S3, which speaks of some settings, for either.
+# handwritten digits. The poster's ImageNet, CLIP and MNLI populations are not run. Its models have test errors of up to 37%, so the gate
+# accepts ours up to 47%. Each architecture has its own $\tau$: S1 and S2 must hold for both, and S3, which speaks of some settings, for either.
 # We count a $\tau$ of up to 0.3 as no good correlation.
 
 # %%
@@ -313,7 +313,8 @@ study.table("ledger", everything, "Other readings.", origin, pd.DataFrame(shown)
 
 # %%
 paper = study.published("paper")
-ours, baseline = (paper.runs("add", m, stored_only=True) for m in ("lihr_rand", "weight_decay"))
+ours = paper.runs("add", "lihr_rand", seeds=range(8), stored_only=True)
+baseline = paper.runs("add", "weight_decay", seeds=range(8), stored_only=True)
 print(lihr.compare(ours, baseline))
 
 # %% [markdown]

@@ -35,7 +35,9 @@ def test_the_opening_on_steps():
     assert {decay.profile, sam.profile, nso.profile} == {"paper"}
     assert min(decay.low, sam.low) > 0
     assert nso.verdict == "inconclusive"
-    assert (row("T4").stopped_by, row("T4")["count"]) == ("orbit", 8)
+    simpler, leaking = row("T4"), row("T4", reading="whole orbit")
+    assert (simpler.verdict, simpler["count"], leaking["count"]) == ("not reproduced", 8, 8)
+    assert leaking.high < simpler.paper
     says(
         "11",
         f"saves {decay.ours:.0%} of the steps of plain weight decay",
@@ -43,7 +45,8 @@ def test_the_opening_on_steps():
         f"saves {sam.ours:.0%} of the steps of SAM",
         f"saves {nso.ours:.0%}, with an interval from {nso.low:.0%} to {nso.high:.0%}",
         f"own table has {nso.paper:.0%}",
-        f"takes {-row('T4').ours:.0%} more steps than NSO",
+        f"{-simpler.ours:.0%} more steps than NSO, where the paper has {simpler.paper:.0%} fewer",
+        f"it takes {-leaking.ours:.0%} more",
     )
 
 
@@ -73,12 +76,13 @@ def test_no_verdict_comes_from_runs_that_the_gate_stopped():
 
 def test_the_readme():
     study = lihr.Study("paper", train=False)
-    arms = ["lihr_rand", "weight_decay", "nso", lihr.Arm("lihr_rand", "Random", partners="random")]
+    arms = ["lihr_rand", "weight_decay", "nso"]
+    arms += [lihr.Arm("lihr_rand", rule, partners=rule) for rule in ("random", "orbit")]
     runs = study.runs("add", arms, range(8), stored_only=True)
-    ours, decay = runs[runs.seed < 3].groupby("arm", sort=False).steps_to_99.mean().iloc[:2]
+    assert runs.steps_to_99.notna().all()
+    ours, decay, noise, random, orbit = runs.groupby("arm", sort=False).steps_to_99.mean()
     says("README.md", f"{ours:,.0f} steps where weight decay takes {decay:,.0f}")
-    ours, _, noise, random = runs.groupby("arm", sort=False).steps_to_99.mean()
-    says("README.md", f"LIHR ({ours:,.0f})", f"random partners ({random:,.0f})")
+    says("README.md", f"random partners ({random:,.0f})", f"then takes {orbit:,.0f} steps")
     says("README.md", f"takes fewer steps ({noise:,.0f})")
     assert row("T4").high < 0
     assert (row("T8").sign, row("T8")["count"]) == ("tie", 8)
@@ -87,7 +91,10 @@ def test_the_readme():
     says("README.md", f"not our 99%, has {theirs.lihr_rand:,.0f} and {theirs.weight_decay:,.0f}")
 
     leaking = row("L15")
-    says("README.md", f"{leaking.ours:.0f} points of accuracy, where the paper has {leaking.paper:.0f}")
+    says(
+        "README.md",
+        f"{leaking.ours:.0f} points of accuracy, where the paper has {leaking.paper:.0f}",
+    )
     assert row("L15", reading="leak-free").high < 0
 
 

@@ -80,10 +80,16 @@ def test_the_delay():
     fit, grok = (mean("paper", "weight_decay", column=f"steps_to_{goal}") for goal in ("fit", 99))
     says("01", f"half at step {fit:,.0f}, and the other half at step {grok:,.0f}")
     says("01", f"it is {grok - fit:,.0f} steps long")
-    later = mean("paper", "lihr_rand", column="steps_to_fit") - fit
-    sooner = round(grok - mean("paper", "lihr_rand"), -2)
-    says("02", f"memorises {later:,.0f} steps later, and groks about {sooner:,.0f} steps sooner")
-    says("02", f"in {mean('paper', 'lihr_rand'):,.0f} steps where weight decay takes {grok:,.0f}")
+
+
+def test_the_race_over_eight_seeds():
+    study = lihr.Study("paper", train=False)
+    race = study.runs("add", ["lihr_rand", "weight_decay"], range(8), stored_only=True)
+    means = race.groupby("method")[["steps_to_fit", "steps_to_99"]].mean()
+    later, sooner = (means.loc["lihr_rand"] - means.loc["weight_decay"]).round(-2) * [1, -1]
+    says("02", f"about {later:,.0f} steps later, and groks about {sooner:,.0f} steps sooner")
+    ours, plain = means.steps_to_99
+    says("02", f"in {ours:,.0f} steps where weight decay takes {plain:,.0f}")
 
 
 def test_the_norm():
@@ -165,20 +171,23 @@ def test_the_ingredients():
     says(
         "02", f"saves {full[both]:.0%} of weight decay's", f"Together they save {reduced[both]:.0%}"
     )
-    to_95 = answers.loc["full", 0.95, both]
-    says("02", f"To 95% it saves {to_95.saving:.0%}")
-    assert to_95.low < 0
+    to_99, to_95 = (answers.loc["full", accuracy, both] for accuracy in (0.99, 0.95))
+    says("02", f"from {to_99.low:.0%} to {to_99.high:.0%}. To 95% it saves {to_95.saving:.0%}")
     noise, mixing = (reduced[f"{each} alone against neither"] for each in ("Noise", "Mixing"))
     says("02", f"noise alone saves {noise:.0%} of the steps and mixing alone {mixing:.0%}")
     more = answers.loc["reduced", 0.99, "Both against noise alone"]
     says("02", f"saves {more.saving:.0%} of the steps, with an interval from {more.low:.0%} to")
     says("02", f"{full[label]:.0%} at full size, and {reduced[label]:.0%} at reduced size")
     assert (answers.xs(label, level="question").eval("low < 0 < high")).all()
-    says("02", f"a further {reduced['Leaking against leak-free']:.0%}")
+    leak = "Leaking against leak-free"
+    says("02", f"a further {full[leak]:.0%} at full size and {reduced[leak]:.0%} at reduced size")
     steps = published("ablation").set_index(["scale", "arm"]).mean_to_99
     nso = answers.loc["full", 0.99, "LIHR against NSO"]
     says("02", f"{-nso.saving:.0%} more, with an interval from {-nso.high:.0%} to {-nso.low:.0%}")
     assert nso.seeds == 8
+    orbit = published("ledger").query("claim == 'T4' and reading == 'whole orbit'").iloc[0]
+    says("02", f"With the leak it takes {-orbit.ours:.0%} more steps")
+    assert orbit.low < 0 < orbit.high
     assert steps["full", "LIHR-RAND"] < 2 * steps["full", "NSO"]  # in passes
     clean, leaking = steps["reduced"].filter(like="Data augmentation")
     says("02", f"from {clean:,.0f} steps to {leaking:,.0f}")
