@@ -502,7 +502,7 @@ show("ingredients", answers, "What each ingredient saves.", ablation, shown)
 # - **LIHR saves 40% of weight decay's steps at full size,** with an interval from 34% to 45%. To 95% it saves 32%.
 # - **NSO takes fewer steps at full size.** Over eight seeds LIHR-RAND takes 14% more, with an interval from 3% to 27%, where the paper has 19% fewer.
 #   LIHR-RAND still needs fewer passes. With the leak it takes 3% more steps, which these seeds cannot tell from none.
-# - **At full size, the noise gives most of the gain.** Alone it saves 33% of weight decay's steps. Adding the mixing saves 10% of the rest,
+# - **At full size, the noise gives most of the gain.** Alone it saves 33% of weight decay's steps. Adding the mixing saves 10% of the steps that remain,
 #   with an interval from 1% to 18%. That is a narrow result: to 95% accuracy, the interval includes zero.
 # - **Each ingredient helps on its own.** At reduced size, noise alone saves 40% of the steps and mixing alone 37%. Together they save 49%,
 #   so adding the mixing to the noise saves 16% of the steps, with an interval from 5% to 26%.

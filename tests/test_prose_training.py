@@ -175,9 +175,8 @@ def test_the_ingredients():
     says("02", f"from {to_99.low:.0%} to {to_99.high:.0%}. To 95% it saves {to_95.saving:.0%}")
     says("02", f"Alone it saves {full['Noise alone against neither']:.0%} of weight decay's")
     to_99, to_95 = (answers.loc["full", each, "Both against noise alone"] for each in (0.99, 0.95))
-    says(
-        "02", f"saves {to_99.saving:.0%} of the rest", f"{to_99.low:.0%} to {to_99.high:.0%}. That"
-    )
+    says("02", f"saves {to_99.saving:.0%} of the steps that remain")
+    says("02", f"{to_99.low:.0%} to {to_99.high:.0%}. That")
     assert to_95.low < 0 < to_99.low
     noise, mixing = (reduced[f"{each} alone against neither"] for each in ("Noise", "Mixing"))
     says("02", f"noise alone saves {noise:.0%} of the steps and mixing alone {mixing:.0%}")

@@ -107,6 +107,7 @@ def own_profile(source: Path) -> str | None:
 
 def _with_prints_joined(outputs: list[nbformat.NotebookNode]) -> list[nbformat.NotebookNode]:
     """Where a kernel cuts its printed text depends on timing, and would show in every diff."""
+    # nbclient's `coalesce_streams` would also move a print above the table that it follows.
     joined: list[nbformat.NotebookNode] = []
     for output in outputs:
         if joined and output.output_type == "stream" and joined[-1].get("name") == output.name:
