@@ -336,10 +336,15 @@ caption = "Table 4 at full size. Steps to grok, as mean ± standard deviation ov
 show(named("table_4", full), steps_of(at_full_size), caption, at_full_size)
 
 # %% [markdown]
-# A dot is one seed, a diamond is the paper's mean, and further left is faster. We have run only $a + b$ at this size. Like the paper's, this table has three seeds.
-# Both variants of LIHR land within 1,000 steps of the paper's values. But most of our baselines are faster than the paper's,
+# A dot is one seed, a diamond is the paper's mean, and further left is faster. Like the paper's, this table has three seeds.
+# At this size we have run all nine methods on $a + b$, and two on $a \times b$.
+#
+# On $a + b$, both variants of LIHR land within 1,000 steps of the paper's values. But most of our baselines are faster than the paper's,
 # so LIHR's lead is smaller: it beats weight decay and SAM under every seed, and loses to GrokTransfer. These three seeds cannot tell it from NSO,
 # but [eight seeds](#what-does-the-work) can.
+#
+# On $a \times b$ the picture is alike. LIHR-RAND takes 6,133 steps, close to the paper's 5,900, and weight decay takes 9,600, well under
+# the paper's 15,000. LIHR is the sooner under each seed and saves 36% of the steps, but three seeds leave a wide 95% interval, from −2% to 59%.
 #
 # Steps are not the whole cost, since a step may take several *passes* through the model. And not every run stays at 99%
 # for the ten evaluations that we watch it afterwards.
@@ -475,6 +480,7 @@ show("ablation", steps, "The ingredients of LIHR, apart and together.", ablation
 questions = {
     "LIHR against weight decay": ("LIHR-RAND", "Weight decay"),
     "LIHR against NSO": ("LIHR-RAND", "NSO"),
+    "LIHR against augmentation": ("LIHR-RAND", "Data augmentation"),
     "Noise alone against neither": ("Noise alone", "Weight decay"),
     "Mixing alone against neither": ("Mixing alone", "Weight decay"),
     "Both against noise alone": ("LIHR-RAND", "Noise alone"),
@@ -500,6 +506,8 @@ show("ingredients", answers, "What each ingredient saves.", ablation, shown)
 
 # %% [markdown]
 # - **LIHR saves 40% of weight decay's steps at full size,** with an interval from 34% to 45%. To 95% it saves 32%.
+# - **Swapping each input for its partner is not enough.** At full size, such plain augmentation takes 10,462 steps, about as many as
+#   weight decay, and LIHR saves 39% of them. The paper too finds the two baselines level.
 # - **NSO takes fewer steps at full size.** Over eight seeds LIHR-RAND takes 14% more, with an interval from 3% to 27%, where the paper has 19% fewer.
 #   LIHR-RAND still needs fewer passes. With the leak it takes 3% more steps, which these seeds cannot tell from none.
 # - **At full size, the noise gives most of the gain.** Alone it saves 33% of weight decay's steps. Adding the mixing saves 10% of the steps that remain,

@@ -27,7 +27,8 @@ def test_the_abstracts_three_claims_are_not_tested_and_why():
         assert condition in row(claim).stopped_by
     for graphs in ("triangle_count", "shortest_distance", "node_degree"):
         assert "fit" in row("L1", graphs).stopped_by
-    assert set(ledger().query("profile == 'paper' and topic == 'training'").task) == {"all", "add"}
+    at_full_size = ledger().query("profile == 'paper' and topic == 'training'")
+    assert set(at_full_size.query("claim != 'T1'").task) == {"all", "add"}
 
 
 def test_the_opening_on_steps():

@@ -137,7 +137,8 @@ def test_figure_2():
 
 def test_tables_4_and_1():
     table = published("table_4_paper").dropna(subset="mean_to_99").set_index("method")
-    assert set(table.task) == {"add"}
+    assert table.task.value_counts().to_dict() == {"add": 9, "mul": 2}
+    table = table[table.task == "add"]
     assert (table.mean_to_99 - table.paper)[["lihr_rand", "lihr_max"]].abs().max() < 1000
     ours = runs("paper", "lihr_rand")
     sooner = {m: lihr.compare(ours, runs("paper", m)).sooner for m in table.index}
@@ -152,6 +153,17 @@ def test_tables_4_and_1():
         mean("paper", "weight_decay") / mean("paper", "lihr_max")
     )
     says("02", f"takes {ratio.mean_to_99:.1f} times its steps, against {ratio.paper} in the paper")
+
+
+def test_the_product_at_full_size():
+    theirs = lihr.paper_table(4).query("task == 'mul'").set_index("method").paper
+    ours, plain = (mean("paper", method, "mul") for method in ("lihr_rand", "weight_decay"))
+    says("02", f"takes {ours:,.0f} steps, close to the paper's {theirs.lihr_rand:,.0f}")
+    says("02", f"takes {plain:,.0f}, well under the paper's {theirs.weight_decay:,.0f}")
+    saved = against_decay("paper", "lihr_rand", "mul")
+    assert saved.sooner == saved.seeds == 3
+    says("02", f"saves {saved.saving:.0%} of the steps, but")
+    says("02", f"interval, from {saved.low:.0%} to {saved.high:.0%}")
 
 
 def test_the_cost():
@@ -187,6 +199,9 @@ def test_the_ingredients():
     leak = "Leaking against leak-free"
     says("02", f"a further {full[leak]:.0%} at full size and {reduced[leak]:.0%} at reduced size")
     steps = published("ablation").set_index(["scale", "arm"]).mean_to_99
+    swapped, saved = steps["full", "Data augmentation"], full["LIHR against augmentation"]
+    says("02", f"augmentation takes {swapped:,.0f} steps", f"LIHR saves {saved:.0%} of them")
+    assert swapped == pytest.approx(steps["full", "Weight decay"], rel=0.05)
     nso = answers.loc["full", 0.99, "LIHR against NSO"]
     says("02", f"{-nso.saving:.0%} more, with an interval from {-nso.high:.0%} to {-nso.low:.0%}")
     assert nso.seeds == 8
