@@ -159,6 +159,13 @@ def test_a_plot_of_steps_marks_each_fate_and_takes_no_mean_of_a_part():
     assert [text.get_text() for text in axes.texts] == ["1 not run"]
 
 
+def test_not_run_does_not_cover_the_papers_mark():
+    axes = lihr.plot_steps(runs("not run", method="sam"), paper={"SAM": 900}, ax=Figure().gca())
+    axes.figure.draw_without_rendering()
+    (note,), (mark,) = axes.texts, axes.lines
+    assert not note.get_window_extent().overlaps(mark.get_window_extent())
+
+
 @pytest.mark.parametrize("plot", [lihr.plot_curves, lihr.plot_steps])
 @pytest.mark.parametrize("fates", [[], ["not run"]])
 def test_nothing_can_be_drawn_too_and_drawing_repeats_byte_for_byte(plot, fates):

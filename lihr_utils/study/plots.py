@@ -94,7 +94,9 @@ def plot_steps(
         if len(marks) < len(own):
             gap = f"{len(own) - len(marks)} {NOT_RUN}" if marks else NOT_RUN
             across = ax.get_yaxis_transform()
-            ax.text(0.99, row, gap, color="#777777", transform=across, ha="right", va="center")
+            # Beside an empty row, the paper's mark may be the furthest right of all.
+            x, side = (0.01, "left") if paper and not marks else (0.99, "right")
+            ax.text(x, row, gap, color="#777777", transform=across, ha=side, va="center")
         if paper is not None and pd.notna(printed := paper.get(arm, math.nan)):
             marks.append(("the paper", printed, row))
         for kind, step, height in marks:
