@@ -29,6 +29,7 @@ def test_the_abstracts_three_claims_are_not_tested_and_why():
         assert "fit" in row("L1", graphs).stopped_by
     at_full_size = ledger().query("profile == 'paper' and topic == 'training'")
     assert set(at_full_size.query("claim != 'T1'").task) == {"all", "add"}
+    assert set(at_full_size.task) == {"all", "add", "mul"}
 
 
 def test_the_opening_on_steps():
