@@ -343,11 +343,11 @@ show(named("table_4", full), steps_of(at_full_size), caption, at_full_size)
 # so LIHR's lead is smaller: it beats weight decay and SAM under every seed, and loses to GrokTransfer. These three seeds cannot tell it from NSO,
 # but [eight seeds](#what-does-the-work) can.
 #
-# On $a \times b$ the picture is alike. LIHR-RAND takes 6,133 steps, close to the paper's 5,900, and weight decay takes 9,600, well under
-# the paper's 15,000. LIHR is the sooner under each seed and saves 36% of the steps, but three seeds leave a wide 95% interval, from −2% to 59%.
+# On $a \times b$, LIHR-RAND takes 6,133 steps, close to the paper's 5,900, and weight decay takes 9,600, well under
+# the paper's 15,000. LIHR groks sooner under each seed and saves 36% of the steps, but three seeds leave a wide 95% interval, from −2% to 59%.
 #
 # Steps are not the whole cost, since a step may take several *passes* through the model. And not every run stays at 99%
-# for the ten evaluations that we watch it afterwards.
+# for the ten evaluations that we watch it afterwards. The next table shows both for $a + b$.
 
 # %% tags=["hide-input"]
 first = at_full_size[at_full_size.task == full.profile.tasks[0]]
