@@ -22,6 +22,8 @@ eval_every: 100
 max_steps: 40000
 
 per_task:
+  mul: {embedding_rank: 8}  # GrokTransfer's MLP stalls at rank 4: see docs/deviations.md
+  div: {embedding_rank: 8}
   quad: {max_steps: 80000, sam_max_steps: 120000}  # SAM takes 88,000 in the paper
   quad_asym: {max_steps: 150000}
   text: &large
