@@ -181,3 +181,12 @@ def test_the_transferred_embedding_is_one_that_generalises():
     # A sum modulo p is learnt as points on circles: a few frequencies hold most of the power.
     power = torch.fft.rfft(factor[:47], dim=0)[1:].abs().square().sum(dim=1)
     assert power.topk(3).values.sum() > 0.6 * power.sum()
+
+
+def test_on_the_quadratic_the_transferred_embedding_joins_each_number_to_its_negative():
+    task = modular_task("quad", p=47)
+    factor = torch.zeros(task.vocab_size, 4)
+    transfer_embedding(factor, task.train_inputs, task.train_labels, 0, max_steps=1000)
+    distances = torch.cdist(factor[1:47], factor[1:47]).fill_diagonal_(torch.inf)
+    numbers, nearest = torch.arange(1, 47), distances.argmin(dim=1) + 1
+    assert (nearest == 47 - numbers).double().mean() > 0.8
