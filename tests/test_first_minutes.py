@@ -57,6 +57,24 @@ def test_failing_stages_are_reported_a_second_call_goes_on_and_the_archive_merge
     assert "no whole .zip" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    ("failing", "hold"), [("", True), ("test_llama.py", True), ("test_stacking.py", False)]
+)
+def test_only_a_failure_of_their_own_tests_rules_stacks_out(tmp_path, monkeypatch, failing, hold):
+    for name in ("test_llama.py", "test_stacking.py"):
+        (tmp_path / name).write_text(f"def test_it():\n    assert {name != failing}\n")
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+    monkeypatch.setattr(first_minutes, "checkout", lambda: tmp_path)
+    tests = first_minutes.run_check(["-m", "pytest", "-q", "--tb=short"], 600)
+    assert (tests["outcome"] == "passed") == (not failing)
+    assert first_minutes.stacks_hold(tests) == hold
+
+
+@pytest.mark.parametrize("arguments", [["-m", "no_such_pytest"], ["-c", "exit(2)"]])
+def test_so_do_tests_that_never_ran(arguments):
+    assert not first_minutes.stacks_hold(first_minutes.run_check(arguments, 600))
+
+
 def test_a_check_that_hangs_is_ended():
     hanging = ["-c", "import time; time.sleep(600)"]
     assert first_minutes.run_check(hanging, 0.2)["outcome"].startswith("failed to end")

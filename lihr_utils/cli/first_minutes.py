@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import time
@@ -32,6 +33,7 @@ REPORT, BENCHMARK = "first-minutes.json", "stacking-gpu.json"
 PASSED, OUT_OF_TIME = "passed", "out of time"
 SHARE_OF_A_CHECK, SHARE_KEPT_FOR_PACKING = 0.3, 0.03
 _OUTPUT_KEPT = 20_000
+_SOME_TESTS_FAILED = "failed with status 1"
 
 
 def first_minutes(
@@ -51,8 +53,7 @@ def first_minutes(
             if stages.get(name, {}).get("outcome") != PASSED:
                 print(f"== {name}", flush=True)
                 stages[name] = run_check(arguments, seconds * SHARE_OF_A_CHECK)
-        # A stack that fails its tests would store wrong runs.
-        stacks = device.type == "cuda" and stages["tests"]["outcome"] == PASSED
+        stacks = device.type == "cuda" and stacks_hold(stages["tests"])
         backend = open_backend(
             {"name": "stack"} if stacks else {"name": "local", "stack": 1}, device
         )
@@ -92,6 +93,14 @@ def run_check(arguments: Sequence[str], seconds: float) -> dict[str, Any]:
     print("\n".join(output.splitlines()[-12:]), flush=True)
     spent = round(time.monotonic() - start)
     return {"outcome": outcome, "seconds": spent, "output": output[-_OUTPUT_KEPT:]}
+
+
+def stacks_hold(tests: Mapping[str, Any]) -> bool:
+    """A stack that fails its tests would store wrong runs. Another test's failure costs none."""
+    if tests["outcome"] != _SOME_TESTS_FAILED:
+        return tests["outcome"] == PASSED
+    _, has_summary, summary = tests["output"].partition("short test summary info")
+    return bool(has_summary) and not re.search(r"^(FAILED|ERROR) \S*stack", summary, re.MULTILINE)
 
 
 def _trained(
