@@ -19,10 +19,11 @@
 # In part, as far as we can test it. LIHR does shorten grokking: on $a + b$ at the paper's size, it saves 40% of the steps
 # of plain weight decay, where the paper has 55%. The abstract of Zhang, Zhang, Liu and Ré (2025) makes three larger claims.
 #
-# **Over 60% fewer steps than the other remedies: not tested.** That is a mean over three tasks, and at the paper's size we have run
-# those remedies only on $a + b$. There LIHR-MAX saves 51% of the steps of SAM (sharpness-aware minimisation).
+# **Over 60% fewer steps than the other remedies: not tested.** That is a mean over three tasks, and at the paper's size we have not run
+# the third, $a^2 + ab + b^2$. On $a + b$, LIHR-MAX saves 51% of the steps of SAM (sharpness-aware minimisation).
 # Its closest rival is NSO (noise stability optimisation), and three seeds cannot tell the two apart: LIHR-MAX saves
-# −9%, with an interval from −78% to 34%. The paper's own table has 36% there. Over eight seeds, the simpler LIHR-RAND
+# −9%, with an interval from −78% to 34%. The paper's own table has 36% there. Nor can they on $a \times b$, where it saves
+# 5%, from −90% to 53%, and the paper has 44%. Over eight seeds of $a + b$, the simpler LIHR-RAND
 # takes 14% more steps than NSO, where the paper has 19% fewer, so we do not reproduce that lead. With held-out inputs as partners, which the paper's
 # algorithm allows, it takes 3% more. Either way, it needs fewer passes through the model. Our reduced quadratic cannot stand in for
 # the third task, as it trains at 50 times the paper's learning rate.

@@ -28,7 +28,7 @@ def test_the_abstracts_three_claims_are_not_tested_and_why():
     for graphs in ("triangle_count", "shortest_distance", "node_degree"):
         assert "fit" in row("L1", graphs).stopped_by
     at_full_size = ledger().query("profile == 'paper' and topic == 'training'")
-    assert set(at_full_size.query("claim != 'T1'").task) == {"all", "add"}
+    assert set(at_full_size.query("claim == 'T9'").task) == {"add", "mul"}
     assert set(at_full_size.task) == {"all", "add", "mul"}
 
 
@@ -36,7 +36,8 @@ def test_the_opening_on_steps():
     decay, sam, nso = row("T1"), row("T10", "add"), row("T9", "add")
     assert {decay.profile, sam.profile, nso.profile} == {"paper"}
     assert min(decay.low, sam.low) > 0
-    assert nso.verdict == "inconclusive"
+    product = row("T9", "mul")
+    assert (nso.verdict, product.verdict) == ("inconclusive", "inconclusive")
     simpler, leaking = row("T4"), row("T4", reading="whole orbit")
     assert (simpler.verdict, simpler["count"], leaking["count"]) == ("not reproduced", 8, 8)
     assert leaking.high < simpler.paper
@@ -47,6 +48,8 @@ def test_the_opening_on_steps():
         f"saves {sam.ours:.0%} of the steps of SAM",
         f"saves {nso.ours:.0%}, with an interval from {nso.low:.0%} to {nso.high:.0%}",
         f"own table has {nso.paper:.0%}",
+        f"saves {product.ours:.0%}, from {product.low:.0%} to {product.high:.0%}",
+        f"and the paper has {product.paper:.0%}",
         f"{-simpler.ours:.0%} more steps than NSO, where the paper has {simpler.paper:.0%} fewer",
         f"it takes {-leaking.ours:.0%} more",
     )

@@ -137,7 +137,7 @@ def test_figure_2():
 
 def test_tables_4_and_1():
     table = published("table_4_paper").dropna(subset="mean_to_99").set_index("method")
-    assert table.task.value_counts().to_dict() == {"add": 9, "mul": 2}
+    assert table.task.value_counts().to_dict() == {"add": 9, "mul": 7}
     table = table[table.task == "add"]
     assert (table.mean_to_99 - table.paper)[["lihr_rand", "lihr_max"]].abs().max() < 1000
     ours = runs("paper", "lihr_rand")
@@ -164,6 +164,17 @@ def test_the_product_at_full_size():
     assert saved.sooner == saved.seeds == 3
     says("02", f"saves {saved.saving:.0%} of the steps, but")
     says("02", f"interval, from {saved.low:.0%} to {saved.high:.0%}")
+    assert mean("paper", "lihr_max", "mul") == ours
+    says("02", f"from NSO, which takes {mean('paper', 'nso', 'mul'):,.0f}")
+    for method in ("lihr_rand", "lihr_max"):
+        saved = lihr.compare(runs("paper", method, "mul"), runs("paper", "nso", "mul"))
+        assert saved.low < 0 < saved.high
+    table = published("table_4_paper").set_index(["task", "method"]).sort_index()
+    assert table.mean_to_99["mul"].idxmin() == "grok_transfer"
+    assert table.mean_to_99["mul"][["sam", "frob_sam"]].isna().all()
+    for spread in (table.std_to_99[task] for task in ("add", "mul")):
+        rivals = spread[["weight_decay", "dropout", "nso", "data_aug"]]
+        assert spread[["lihr_rand", "lihr_max"]].max() < rivals.min()
 
 
 def test_the_cost():
