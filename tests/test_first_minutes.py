@@ -64,6 +64,7 @@ def test_only_a_failure_of_their_own_tests_rules_stacks_out(tmp_path, monkeypatc
     for name in ("test_llama.py", "test_stacking.py"):
         (tmp_path / name).write_text(f"def test_it():\n    assert {name != failing}\n")
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+    monkeypatch.setenv("FORCE_COLOR", "1")  # as under a Jupyter kernel
     monkeypatch.setattr(first_minutes, "checkout", lambda: tmp_path)
     tests = first_minutes.run_check(["-m", "pytest", "-q", "--tb=short"], 600)
     assert (tests["outcome"] == "passed") == (not failing)

@@ -79,7 +79,8 @@ def checks(device: torch.device, figures: Path) -> dict[str, list[str]]:
 def run_check(arguments: Sequence[str], seconds: float) -> dict[str, Any]:
     if (project := checkout()) is None:
         return {"outcome": "failed: the tests and benchmarks are in a clone, and this is not one"}
-    start, environment = time.monotonic(), os.environ | {"HF_HUB_OFFLINE": "1"}
+    # Jupyter forces colours, whose codes would hide a failure from `stacks_hold`.
+    start, environment = time.monotonic(), os.environ | {"HF_HUB_OFFLINE": "1", "PY_COLORS": "0"}
     pipes: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     with psutil.Popen([sys.executable, *arguments], cwd=project, env=environment, **pipes) as check:
         try:
