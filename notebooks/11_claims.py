@@ -22,7 +22,7 @@
 # **Over 60% fewer steps than the other remedies: not tested.** That is a mean over three tasks, and at the paper's size we have not run
 # the third, $a^2 + ab + b^2$. On $a + b$, LIHR-MAX saves 51% of the steps of SAM (sharpness-aware minimisation).
 # Its closest rival is NSO (noise stability optimisation), and three seeds cannot tell the two apart: LIHR-MAX saves
-# −9%, with an interval from −78% to 34%. The paper's own table has 36% there. Nor can they on $a \times b$, where it saves
+# −9%, with an interval from −78% to 34%. The paper's own table has 36% there. On $a \times b$ they are as hard to tell apart: LIHR-MAX saves
 # 5%, from −90% to 53%, and the paper has 44%. Over eight seeds of $a + b$, the simpler LIHR-RAND
 # takes 14% more steps than NSO, where the paper has 19% fewer, so we do not reproduce that lead. With held-out inputs as partners, which the paper's
 # algorithm allows, it takes 3% more. Either way, it needs fewer passes through the model. Our reduced quadratic cannot stand in for
