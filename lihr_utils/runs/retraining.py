@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lihr_utils.models.answers import stored_weights
 from lihr_utils.runs.config import RunConfig
-from lihr_utils.runs.curve import Row
+from lihr_utils.runs.curve import METRICS, Row
 from lihr_utils.runs.machine import resolve_device, training_numerics
 from lihr_utils.runs.progress import duration
 from lihr_utils.runs.recording import REPORT_EVERY_SECONDS
@@ -56,7 +56,9 @@ def _notes(trainer: Trainer, recorded: list[Row]) -> dict[str, Any]:
         return {"step": trainer.step, "replicate": False}
     new, old = pairs[-1]
     compared = {"step": new["step"], "retrained": new["test_acc"], "recorded": old["test_acc"]}
-    return {"step": trainer.step, "replicate": True, "accuracies": compared}
+    latest = trainer.curve[-1]
+    metrics = {name: latest[name] for name in METRICS if latest["step"] == trainer.step}
+    return {"step": trainer.step, "replicate": True, "accuracies": compared, "metrics": metrics}
 
 
 def departure(record: Mapping[str, Any], notes: Mapping[str, Any]) -> str:

@@ -103,6 +103,7 @@ class MeasuringJob:
             "settings": wanted.settings,
             "values": values,
             "replicate": notes.get("replicate", False),
+            "metrics": notes.get("metrics", {}),
             "seconds": round(time.perf_counter() - start, 3),
             "machine": describe_machine(device),
         }

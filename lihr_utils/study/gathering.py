@@ -148,5 +148,6 @@ def _found(run: Run, measurement: Measurement | None, store: Store) -> dict[str,
     if found := measurement.find(store):
         row |= {"status": "measured", "file": measurement.path.as_posix()}
         row |= {"replicate": found["replicate"], "hardware": found["machine"]["hardware"]}
-        row |= found["values"]
+        # A replicate has losses and accuracies of its own, which are not the record's.
+        row |= found.get("metrics", {}) | found["values"]
     return row
