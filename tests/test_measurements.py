@@ -177,10 +177,10 @@ def test_weights_that_depart_from_the_record_are_owned_up_to(study):
 
 def test_a_replicate_is_shown_with_its_own_losses_and_accuracies(study):
     run = train(tiny(), study.store)
-    true = {name: run._curve[1][name] for name in ("train_loss", "test_loss", "test_acc")}
-    for row in run._curve[:2]:  # the record of other hardware
-        row |= {"train_loss": 7.0, "test_loss": 8.0, "test_acc": 0.987}
-    evaluated, between = study.measure(weight_sum, [run], at=[10, 15], factor=1).to_dict("records")
+    (row,) = (row for row in run._curve if row["step"] == 10)
+    true = {name: row[name] for name in ("train_loss", "test_loss", "test_acc")}
+    row |= {"train_loss": 7.0, "test_loss": 8.0, "test_acc": 0.987}  # as on other hardware
+    evaluated, between = study.measure(weight_sum, [run], at=[10, 12], factor=1).to_dict("records")
     assert evaluated["replicate"] and between["replicate"]
     assert {name: evaluated[name] for name in true} == true
     assert math.isnan(between["test_acc"])
