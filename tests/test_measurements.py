@@ -186,6 +186,17 @@ def test_a_replicate_is_shown_with_its_own_losses_and_accuracies(study):
     assert math.isnan(between["test_acc"])
 
 
+def test_a_replicate_that_groks_sooner_is_still_trained_to_the_step_asked_for(study, monkeypatch):
+    run = train(tiny(eval_every=1), study.store)
+    expected = run.model(20)
+    for path in study.store.root.rglob("*.safetensors"):
+        path.unlink()
+    real, grokked = Trainer._metrics, {"test_acc": 1.0, "test_loss": 0.0}
+    monkeypatch.setattr(Trainer, "_metrics", lambda trainer: real(trainer) | grokked)
+    with pytest.warns(UserWarning, match="retraining|At step 20 its held-out accuracy is 100"):
+        assert_same_weights(run.model(20), expected)
+
+
 def test_what_is_missing_or_diverged_is_a_row_and_a_failure_spares_the_rest(study):
     run, diverged = train(tiny(), study.store), train(tiny(lr=1e30), study.store)
     with pytest.raises(RuntimeError, match=r"1 measurement.* failed.*ArithmeticError: negative"):

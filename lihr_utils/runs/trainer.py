@@ -78,10 +78,13 @@ class Trainer:
         with self._autocast(cache_enabled=False):
             OwnStep(self.model, step, self.step, self.method_state)._take(self.config._preset.rule)
 
-    def run(self, after_step: Callable[[], None] = lambda: None, until: float = math.inf) -> None:
-        """Train to the end, or to step `until`. `after_step` is also called at step 0."""
+    def run(self, after_step: Callable[[], None] = lambda: None, until: int | None = None) -> None:
+        """Train to the end, or else to step `until`, even past the run's own stop.
+
+        `after_step` is also called at step 0.
+        """
         self.begin(after_step)
-        while self.step < min(self.end, until):
+        while self.step < (self.end if until is None else until):
             with timed({self: 1}):
                 self.take_step()
             self.evaluate_if_due()
