@@ -181,7 +181,7 @@ def test_a_replicate_is_shown_with_its_own_losses_and_accuracies(study):
     true = {name: row[name] for name in ("train_loss", "test_loss", "test_acc")}
     row |= {"train_loss": 7.0, "test_loss": 8.0, "test_acc": 0.987}  # as on other hardware
     evaluated, between = study.measure(weight_sum, [run], at=[10, 12], factor=1).to_dict("records")
-    assert evaluated["replicate"] and between["replicate"]
+    assert [evaluated["replicate"], between["replicate"]] == [True, True]
     assert {name: evaluated[name] for name in true} == true
     assert math.isnan(between["test_acc"])
 
