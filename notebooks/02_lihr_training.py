@@ -344,9 +344,9 @@ show(named("table_4", full), steps_of(at_full_size), caption, at_full_size)
 # but [eight seeds](#what-does-the-work) can.
 #
 # On $a \times b$, LIHR-RAND takes 6,133 steps, close to the paper's 5,900, and weight decay takes 9,600, well under
-# the paper's 15,000. LIHR groks sooner under each seed and saves 36% of the steps, but three seeds leave a wide 95% interval, from −2% to 59%.
-# LIHR-MAX takes as many steps as LIHR-RAND, and these seeds cannot tell either from NSO, which takes 6,667. GrokTransfer is again the fastest,
-# with an embedding that [we widened for this task](../docs/deviations.md#baselines).
+# the paper's 15,000. LIHR-RAND groks sooner under each seed and saves 36% of the steps, but three seeds leave a wide 95% interval, from −2% to 59%.
+# LIHR-MAX saves 35%, from 2% to 58%. These seeds cannot tell either from NSO, which takes 6,667. GrokTransfer is again the fastest,
+# with an embedding that [we widened for this task](../docs/deviations.md#baselines). But it takes 2,067 steps where the paper's takes 9,000, so it is no test of the paper's comparison.
 #
 # On both tasks LIHR is steady: its steps vary less from seed to seed than those of weight decay, dropout, NSO or augmentation.
 #

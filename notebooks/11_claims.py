@@ -218,7 +218,8 @@ def by_task(name: str, claim: str, reading: str, heading: str, caption: str) -> 
 # %% [markdown]
 # ## The abstract's claims, task by task
 #
-# Each task is held to the paper's figure for that task.
+# Each task is held to the paper's figure for that task. A mean takes all of its tasks at one size, so the first table's is
+# from the reduced runs, and is not the mean of the rows above it.
 
 # %%
 caption = "The share of NSO's steps to 99% that LIHR-MAX saves. A negative one is a loss."
@@ -264,7 +265,10 @@ show("claims_language", language, "Language models.", **{"Ours, leak-free": leak
 #
 # These come from notebooks [3](03_hessian_directions.ipynb), [4](04_bound_evaluation.ipynb),
 # [7](07_spectrum_estimators.ipynb) and [8](08_sharpness_and_generalization.ipynb). The paper does not say at which step it
-# measures its gaps. Its weight decay has not yet generalised there, so we read both at LIHR's last step. It gives its errors of
+# measures its gaps. Its weight decay has not yet generalised there, so we read both at LIHR's last step. Nor does it say which
+# variant of LIHR it measured, or with what cap $C$ on the loss. We take LIHR-RAND and a cap of our own, and read "not vacuous" as a measure
+# below 1, which is no guarantee. C6 has the paper's 14% outside its interval under every reading at the paper's size, but
+# one reading leaves its sign open. The paper gives its errors of
 # estimation with no spread and no size, so we allow five times its figure. Kendall's $\tau$ is a rank correlation, from −1 to 1,
 # and its interval comes from resampling the models.
 

@@ -89,6 +89,11 @@ def test_the_readme():
     says("README.md", f"{ours:,.0f} steps where weight decay takes {decay:,.0f}")
     says("README.md", f"random partners ({random:,.0f})", f"then takes {orbit:,.0f} steps")
     says("README.md", f"takes fewer steps ({noise:,.0f})")
+    flatter = row("C5")
+    says("README.md", f"by {flatter.ours:.0%} from weight decay's")
+    says("README.md", f"where the paper has {flatter.paper:.0%}, but")
+    assert flatter.profile == row("C6").profile == "paper"
+    assert row("C6").high < 0
     assert row("T4").high < 0
     assert (row("T8").sign, row("T8")["count"]) == ("tie", 8)
 
@@ -119,3 +124,10 @@ def test_a_verdict_against_the_paper_says_what_may_lie_behind_it():
     assert pd.isna(row("L1", "text_add").reason)
     assert row("C2", reading="the small transformer").verdict == "agrees"
     assert row("C8").stopped_by == "method"
+
+
+def test_the_readings_of_the_lead_over_nso_in_the_measure():
+    readings = ledger().query("claim == 'C6' and profile == 'paper'")
+    assert (readings.high < readings.paper).all()
+    assert list(readings.query("high > 0").reading) == ["(E H)₊"]
+    says("11", f"the paper's {readings.paper.iloc[0]:.0%} outside its interval under every reading")

@@ -6,7 +6,10 @@ import numpy as np
 import pytest
 from helpers import PROJECT, published, says
 
+import lihr_utils as lihr
+
 MEMORISED, EARLY = "Weight decay, just memorised", "Weight decay, when LIHR stops"
+READINGS = ["each_w", "mean_w", "each_moved", "mean_moved"]
 POSTERS = "worst case L∞, normalised"
 SHOWN = ["trace", "invariant trace", POSTERS]
 
@@ -55,22 +58,61 @@ def test_03_on_how_far_to_mix():
     assert list(traces["different"] < 0) == list(traces.index > 0.5)
 
 
-def test_04_on_the_measure():
-    models = published("bounds")
-    models["per_root"] = models["each_w"] / models["test_loss"] ** 0.5
-    means = models.groupby("arm").mean(numeric_only=True)
-    measure, per_root, loss = means["each_w"], means["per_root"], means["test_loss"]
+def bounds(name):
+    models = published(name).query("status == 'measured'")
+    models = models.assign(per_root=models["each_w"] / models["test_loss"] ** 0.5)
+    return models, models.groupby("arm").mean(numeric_only=True)
+
+
+def fall(claim, profile, reading="as claimed"):
+    rows = published("ledger").set_index(["claim", "profile", "reading"]).sort_index()
+    return rows.loc[[(claim, profile, reading)], "ours"].item()
+
+
+def test_04_at_full_size():
+    models, means = bounds("bounds_paper")
+    measure, gap, loss = means["each_w"], means["gap"], means["test_loss"]
+    by_seed = models.pivot(index="seed", columns="arm")
     says(
         "04",
         f"their measures are {measure['LIHR-RAND']:.2f} and {measure[EARLY]:.1f}",
-        f"(NSO), at {measure['NSO']:.2f}",
-        f"falls by {1 - measure['LIHR-RAND'] / measure[EARLY]:.0%}",
-        f"is {measure['LIHR-RAND'] / measure['NSO']:.1f} times NSO's",
-        f"are {per_root['NSO']:.1f} and {per_root['LIHR-RAND']:.1f} times the root",
-        f"held-out loss is {loss['LIHR-RAND'] / loss['NSO']:.0f} times lower",
-        f"at {per_root['Weight decay']:.1f} times the root",
+        f"falls by {fall('C5', 'paper'):.0%}",
+        f"LIHR-RAND's gap is {gap['LIHR-RAND']:.3f}",
+        f"from {by_seed['gap', EARLY].min():.2f} to {by_seed['gap', EARLY].max():.2f}",
+        f"LIHR-RAND's is {1 - fall('C6', 'paper'):.1f} times as high",
+        f"or {1 - fall('C6', 'paper', '(E H)₊'):.1f} times by",
+        f"held-out loss, which is {loss['LIHR-RAND'] / loss['NSO']:.0f} times lower",
+        f"at {means['per_root']['Weight decay']:.0f} times the root",
+        f"gives it {means['mean_w']['NSO']:.2f}",
+        f"the {measure['NSO']:.2f} from our sample",
+        f"weight decay has {gap['Weight decay'] / gap['LIHR-RAND']:.0f} times LIHR-RAND's gap",
+        f"and {measure['Weight decay'] / measure['LIHR-RAND']:.0f} times its measure",
     )
-    assert set(means[["each_w", "mean_w", "each_moved", "mean_moved"]].idxmin()) == {"NSO"}
+    assert (by_seed["each_w", "NSO"] < by_seed["each_w", "LIHR-RAND"]).all()
+    assert set(means[["gap", *READINGS]].idxmin()) == {"NSO"}
+    assert list(means["per_root"][["NSO", "LIHR-RAND"]]) == pytest.approx([1, 1], abs=0.3)
+    assert (gap.filter(like="Weight decay") - 1.28).abs().idxmin() == EARLY
+    assert (models["each_w"] > models["gap"]).all()
+    assert round(models["compression"].min()) == 10
+
+
+def test_04_on_retraining():
+    recorded = lihr.Study("paper", train=False).runs("add", "weight_decay", [0], stored_only=True)
+    again = published("bounds_paper").query("arm == 'Weight decay' and seed == 0")
+    ours, theirs = again["test_acc"].item(), recorded["test_acc"].item()
+    says("04", f"now ends at {ours:.1%}, where its record has {theirs:.1%}")
+
+
+def test_04_at_reduced_size():
+    models, means = bounds("bounds")
+    loss = means["test_loss"]
+    says(
+        "04",
+        f"falls by {fall('C5', 'small'):.0%}",
+        f"is {1 - fall('C6', 'small'):.1f} times NSO's",
+        f"that loss is {loss['LIHR-RAND'] / loss['NSO']:.0f} times lower",
+    )
+    assert set(means[READINGS].idxmin()) == {"NSO"}
     assert means["each_moved"][MEMORISED] < means["each_moved"]["Weight decay"]
     assert (means["gap"].filter(like="Weight decay") - 1.28).abs().idxmin() == EARLY
     transferred = models.query("arm == 'GrokTransfer' and test_acc > 0.99")

@@ -164,7 +164,10 @@ def test_the_product_at_full_size():
     assert saved.sooner == saved.seeds == 3
     says("02", f"saves {saved.saving:.0%} of the steps, but")
     says("02", f"interval, from {saved.low:.0%} to {saved.high:.0%}")
-    assert mean("paper", "lihr_max", "mul") == ours
+    saved = against_decay("paper", "lihr_max", "mul")
+    says("02", f"saves {saved.saving:.0%}, from {saved.low:.0%} to {saved.high:.0%}")
+    transfer = mean("paper", "grok_transfer", "mul")
+    says("02", f"{transfer:,.0f} steps where the paper's takes {theirs.grok_transfer:,.0f}")
     says("02", f"from NSO, which takes {mean('paper', 'nso', 'mul'):,.0f}")
     for method in ("lihr_rand", "lihr_max"):
         saved = lihr.compare(runs("paper", method, "mul"), runs("paper", "nso", "mul"))

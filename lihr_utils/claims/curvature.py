@@ -67,8 +67,13 @@ def _bound(
 
 
 def _smaller_gap(evidence: Evidence, equal_steps: bool = True) -> Finding:
-    plain = _bound(evidence, "weight_decay", equal_steps)
-    return over_seeds(list(plain["gap"] - _bound(evidence)["gap"]))
+    plain, ours = _bound(evidence, "weight_decay", equal_steps)["gap"], _bound(evidence)["gap"]
+    if (ours < plain).all():
+        evidence.notes.append(
+            "LIHR-RAND's gap is the smaller under every seed, and weight decay's runs "
+            f"from {plain.min():.2f} to {plain.max():.2f}."
+        )
+    return over_seeds(list(plain - ours))
 
 
 def _lower_measure(
@@ -82,7 +87,7 @@ def _lower_measure(
     ratios = ours[form] / theirs[form]
     if ratios.min() > 1 and (factor := ours["test_loss"].mean() / theirs["test_loss"].mean()) > 2:
         evidence.notes.append(
-            f"The measure follows the loss, and {METHOD_LABELS[other]}'s held-out loss "
+            f"The measure grows with the loss, and {METHOD_LABELS[other]}'s held-out loss "
             f"is {factor:.0f} times lower."
         )
     return positive_over_seeds(list(ratios), on_log_scale).mapped(lambda left: 1 - left)

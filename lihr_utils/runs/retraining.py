@@ -56,8 +56,8 @@ def _notes(trainer: Trainer, recorded: list[Row]) -> dict[str, Any]:
         return {"step": trainer.step, "replicate": False}
     new, old = pairs[-1]
     compared = {"step": new["step"], "retrained": new["test_acc"], "recorded": old["test_acc"]}
-    latest = trainer.curve[-1]
-    metrics = {name: latest[name] for name in METRICS if latest["step"] == trainer.step}
+    scored = trainer.curve[-1] if trainer.curve[-1]["step"] == trainer.step else {}
+    metrics = {name: scored.get(name) for name in METRICS}
     return {"step": trainer.step, "replicate": True, "accuracies": compared, "metrics": metrics}
 
 
