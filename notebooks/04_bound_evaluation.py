@@ -23,10 +23,11 @@
 # **The questions.** Does that measure tell models that generalise from those that do not? Is it
 # lowest for LIHR? And what does it guarantee?
 #
-# **The answer.** It mostly tells them apart. At the paper's size, at the step where LIHR-RAND has
-# grokked and weight decay has not, their measures are 0.15 and 6.2. But it is lowest for NSO, an
-# earlier method that puts noise on the weights and mixes no inputs, and NSO's gap is the smallest
-# too. It guarantees nothing as it is computed: one model's measure can be below its gap.
+# **The answer.** In part. At the paper's size, at the step where LIHR-RAND has grokked and weight
+# decay has not, their measures are 0.15 and 6.2. But methods that do not perturb the weights keep a
+# high measure even after they generalise. And it is lowest for NSO, an earlier method that puts
+# noise on the weights and mixes no inputs, whose gap is the smallest too. It guarantees nothing as
+# it is computed: a model's measure can be below its gap.
 #
 # **What the paper says** (Zhang, Zhang, Liu and Ré, 2025, §3.2, §3.3 and Figure 4). On $a + b$,
 # weight decay has a measure of 0.53 and a gap of 1.28, and LIHR has 0.06 and 0.01. LIHR's measure
@@ -89,8 +90,8 @@ print(f"WᵀH₊W, by Lanczos   {lihr.positive_form(H, W).value:7.4f}")
 # %% [markdown]
 # ## The experiment
 #
-# We measure every method of [notebook 1](01_grokking_baselines.ipynb) and
-# [notebook 2](02_lihr_training.ipynb) on $a + b$, at its last step. Two of them matter most here.
+# We measure the methods of [notebook 1](01_grokking_baselines.ipynb) and
+# [notebook 2](02_lihr_training.ipynb) on $a + b$, at their last step. Two of them matter most here.
 # LIHR mixes each input with a partner and adds noise to the weights. NSO, noise stability
 # optimisation, mixes nothing, and averages the gradients under a noise and under its negative.
 #
@@ -229,8 +230,11 @@ show_table(at_full_size, full)
 # Unlike in the paper, NSO's measure is below LIHR-RAND's under every seed. LIHR-RAND's is 3.3 times
 # as high, or 1.8 times by [another estimate](#three-other-ways-to-compute-it), since our sample of 32 inputs understates NSO's.
 #
-# Grokking alone does not bring the measure down so far. At its last step, weight decay has 2 times
-# LIHR-RAND's gap and 11 times its measure.
+# The methods fall into two groups. Those that take their gradient at perturbed weights, which are
+# SAM (sharpness-aware minimisation), NSO and LIHR, have measures of 0.24 or less. The others are all
+# above 1, grokked or not. At its last step, weight decay has 2 times LIHR-RAND's gap and 12 times
+# its measure. Data augmentation has grokked too, but its run ended in a dip, at 91%. Rows with
+# one seed are only a hint, and we have not measured dropout, Frob-SAM or mixup at this size.
 #
 # A record keeps no weights, so we trained these runs again to measure them. Where the record came
 # from another CPU, rounding led to other weights, and the table gives the accuracy of those that we
@@ -249,7 +253,7 @@ show_table(at_reduced_size, reduced)
 # falls by 91%, and LIHR-RAND's measure is 2.8 times NSO's, much as at full size. But here, once
 # weight decay has grokked, its measure is like LIHR's.
 #
-# GrokTransfer is the exception: its two runs that generalise have a small gap and a measure
+# GrokTransfer's stays high: its two runs that generalise have a small gap and a measure
 # above 1. They stop at step 750, long before the others, and at this size they are the sharpest
 # for their loss, as the next figure shows.
 #
@@ -276,9 +280,9 @@ for ax, (scale, found) in zip(axes, both.items(), strict=True):
         ax.plot(losses, factor * losses**0.5, color="grey", lw=0.8, ls="--", zorder=0)
         ax.annotate(f" {factor}×", (10, factor * 10**0.5), color="grey", va="center")
     ax.set(xscale="log", yscale="log", xlabel="held-out loss", title=f"{title(found)}, {scale}")
-    ax.set_xlim(right=40)
     for axis in (ax.xaxis, ax.yaxis):
         axis.set_major_formatter("{x:g}")
+axes[0].set_xlim(right=40)  # room for the labels of the lines
 axes[0].set_ylabel("the measure √(C·H/n)")
 figure.legend(keys.values(), keys.keys(), loc="outside upper center", ncols=5)
 alt = "The measure against the held-out loss. For their loss, NSO and LIHR lie below weight decay."
@@ -291,7 +295,7 @@ study.figure("measure_and_loss", figure, list(both.values()), alt=alt)
 # reduced size that loss is 11 times lower. This may be the price of mixing, since LIHR trains on
 # blurred inputs and ends less sure of the clean ones.
 #
-# Weight decay's grokked models lie far higher at full size, at 9 times the root. So NSO and LIHR
+# Weight decay's grokked models lie far higher at full size, at 10 times the root. So NSO and LIHR
 # do flatten a model beyond what its loss explains.
 #
 # The figure also gives a reason for care. The measure looks at held-out inputs, with their labels,
