@@ -24,8 +24,8 @@
 # lowest for LIHR? And what does it guarantee?
 #
 # **The answer.** In part. At the paper's size, at the step where LIHR-RAND has grokked and weight
-# decay has not, their measures are 0.15 and 6.2. But methods that do not perturb the weights keep a
-# high measure even after they generalise. And it is lowest for NSO, an earlier method that puts
+# decay has not, their measures are 0.15 and 6.2. But at that size, the methods that we measured
+# which do not perturb the weights keep a high measure even after they generalise. And it is lowest for NSO, an earlier method that puts
 # noise on the weights and mixes no inputs, whose gap is the smallest too. It guarantees nothing as
 # it is computed: a model's measure can be below its gap.
 #
@@ -253,7 +253,7 @@ show_table(at_reduced_size, reduced)
 # falls by 91%, and LIHR-RAND's measure is 2.8 times NSO's, much as at full size. But here, once
 # weight decay has grokked, its measure is like LIHR's.
 #
-# GrokTransfer's stays high: its two runs that generalise have a small gap and a measure
+# GrokTransfer's two runs that generalise have a small gap, and still a measure
 # above 1. They stop at step 750, long before the others, and at this size they are the sharpest
 # for their loss, as the next figure shows.
 #
@@ -289,7 +289,7 @@ alt = "The measure against the held-out loss. For their loss, NSO and LIHR lie b
 study.figure("measure_and_loss", figure, list(both.values()), alt=alt)
 
 # %% [markdown]
-# It does, roughly. The dashed lines are 1, 3 and 10 times the root of the loss: along one, models
+# The measure does grow that way, roughly. The dashed lines are 1, 3 and 10 times the root of the loss: along one, models
 # differ in their loss and are otherwise equally flat. At full size, NSO and LIHR-RAND both lie near
 # the lowest line, so NSO's lead comes mainly from its held-out loss, which is 4 times lower. At
 # reduced size that loss is 11 times lower. This may be the price of mixing, since LIHR trains on
@@ -358,7 +358,8 @@ study.table("guarantees", means, caption, models, formats=formats)
 # The measure is above the group gap for all 36 models, but the memoriser shows how little that
 # says: its group gap is 0.1. The compression bound is true and useless. It is above 8 for every
 # model, and an error rate cannot pass 1. The weights take hundreds of thousands of bits, against
-# 1,104 training examples. At full size it is about 10 or more. The paper's 1.38 comes from another method, which we do not run.
+# 1,104 training examples. At full size the compression bound is about 10 or more. The paper's 1.38
+# comes from another method, which we do not run.
 #
 # ## Something to try
 #

@@ -70,7 +70,7 @@ def _smaller_gap(evidence: Evidence, equal_steps: bool = True) -> Finding:
     plain, ours = _bound(evidence, "weight_decay", equal_steps)["gap"], _bound(evidence)["gap"]
     if (ours < plain).all():
         evidence.notes.append(
-            "LIHR-RAND's gap is the smaller under every seed, and weight decay's runs "
+            "LIHR-RAND's gap is the smaller under every seed, and weight decay's gap is "
             f"from {plain.min():.2f} to {plain.max():.2f}."
         )
     return over_seeds(list(plain - ours))
