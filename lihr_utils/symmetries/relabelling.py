@@ -37,9 +37,13 @@ def relabellings(table: Table, rng: np.random.Generator) -> Iterator[tuple[str, 
 def _compare(one: np.ndarray, other: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For each column of either table, count the matched rows in which labels agree and differ."""
     one, other = one[rows != HOLE], other[rows[rows != HOLE]]
+    # Not a matrix product, whose threads make this ten times slower when the cores are busy.
+    known = ((table != HOLE).astype(np.int16) for table in (one, other))
+    in_both = np.einsum("ri,rj->ij", *known)
+    other = np.where(other == HOLE, HOLE - 1, other)  # two holes must not agree
     equal = one.astype(np.int32)[:, :, None] == other.astype(np.int32)[:, None, :]
-    agree = equal.sum(axis=0, dtype=np.int16) - (one == HOLE).T.astype(float) @ (other == HOLE)
-    return agree, (one != HOLE).T.astype(float) @ (other != HOLE) - agree
+    agree = equal.sum(axis=0, dtype=np.int16)
+    return agree, in_both - agree
 
 
 def _best_matches(one: np.ndarray, other: np.ndarray, rows: np.ndarray) -> np.ndarray:
