@@ -8,4 +8,8 @@ cd "$root"
 "$python" -m ruff check .
 "$python" -m ruff format --check .
 "$python" -m mypy
-"$python" -m pytest --numprocesses 2 --dist worksteal "$@"
+# The tests start many processes, so each gets one thread and a quick start.
+unset PYTHONDONTWRITEBYTECODE
+export OMP_NUM_THREADS=1 PYTHONPATH="$root/tests/startup${PYTHONPATH:+:$PYTHONPATH}"
+# Three workers fill two cores, since some tests only wait for Slurm or a kernel.
+"$python" -m pytest --numprocesses 3 --dist worksteal "$@"

@@ -91,13 +91,17 @@ def is_alive(process):
     return False
 
 
+def python_path(first):
+    return os.pathsep.join(filter(None, [str(first), os.environ.get("PYTHONPATH")]))
+
+
 @contextmanager
 def started(*arguments, cwd=None):
     """Run Python in a process group of its own, as a shell would, and clean up after it."""
     process = subprocess.Popen(
         [sys.executable, *map(str, arguments)],
         cwd=cwd,
-        env=os.environ | {"PYTHONPATH": str(PROJECT / "tests")},
+        env=os.environ | {"PYTHONPATH": python_path(PROJECT / "tests")},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,

@@ -164,6 +164,10 @@ class _Operators(TorchDispatchMode):
         super().__init__()
         self.gpu = gpu
 
+    @classmethod
+    def _should_skip_dynamo(cls):
+        return False  # nothing here is compiled, and the guard against it slows every operation
+
     def __torch_dispatch__(self, operator, _, args=(), kwargs=None):
         kwargs, name = kwargs or {}, operator.__name__.partition(".")[0]
         if operator.is_view and self.gpu.graph is None:

@@ -16,7 +16,7 @@ import pandas as pd
 import psutil
 import pytest
 import torch
-from helpers import PROJECT, is_alive, started, wait_for
+from helpers import PROJECT, is_alive, python_path, started, wait_for
 
 import lihr_utils as lihr
 from lihr_utils import cli
@@ -72,10 +72,9 @@ def test_every_notebook_runs_from_a_wheel_in_an_awkward_place(tmp_path, real_dev
             *(sys.executable, *start, verb, "--profile", "smoke", "--device", real_device),
             *("--workers", 1),
             HF_HUB_OFFLINE=1,
-            OMP_NUM_THREADS=1,  # another test has the other core
             HF_HUB_CACHE=tmp_path / "no models",
             cwd=folder,
-            PYTHONPATH=tmp_path / "site",
+            PYTHONPATH=python_path(tmp_path / "site"),
             JUPYTER_DATA_DIR=tmp_path / "jupyter",
             JUPYTER_PREFER_ENV_PATH=0,
         )

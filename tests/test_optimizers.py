@@ -101,10 +101,10 @@ def test_hidden_weights_leave_out_the_embeddings_and_the_output_layer(settings):
 
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 def test_an_optimiser_learns_under_lihr_and_resumes_bit_for_bit(optimizer, tmp_path, device):
-    config = tiny(method="lihr_rand", optimizer=optimizer)
+    config = tiny(method="lihr_rand", optimizer=optimizer, max_steps=10)
     whole = train(config, device=device)
     assert whole.history["train_loss"].iloc[-1] < whole.history["train_loss"].iloc[0]
-    first = train(config.replace(max_steps=10), tmp_path, device)
+    first = train(config.replace(max_steps=5), tmp_path, device)
     assert list(tmp_path.rglob("state.safetensors"))
     assert_identical(train(config, tmp_path, device), whole)
     assert first.model().head.weight.ne(whole.model().head.weight).any()

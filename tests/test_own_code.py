@@ -13,7 +13,7 @@ import types
 
 import pytest
 import torch
-from helpers import PROJECT, assert_identical, sweep, task_with, tiny, train
+from helpers import PROJECT, assert_identical, python_path, sweep, task_with, tiny, train
 from torch import nn
 from torch.nn import functional as F
 
@@ -274,7 +274,7 @@ def test_a_script_in_a_new_process_finds_the_run_of_a_cell_and_sees_its_own_modu
     """
     (tmp_path / "mine.py").touch()
     (tmp_path / "script.py").write_text(SOURCE + textwrap.dedent(ending))
-    environment = os.environ | {"PYTHONPATH": str(PROJECT / "tests")}
+    environment = os.environ | {"PYTHONPATH": python_path(PROJECT / "tests")}
     command = [sys.executable, "-B", "script.py"]
     printed = subprocess.check_output(command, cwd=tmp_path, env=environment, text=True).split()
     stored = run.record["finished"], run.model().head.weight.sum().item(), 2

@@ -116,7 +116,8 @@ print("workers:", sum("LokyProcess" in str(c.cmdline()) for c in psutil.Process(
 
 
 @needs_two_cpus
-def test_workers_train_local_tasks_and_survive_runs_that_raise_or_die(tmp_path):
+def test_workers_train_local_tasks_and_survive_runs_that_raise_or_die(tmp_path, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
     parent, log = os.getpid(), tmp_path / "log"
 
     def make_config(fate):

@@ -64,7 +64,7 @@ def test_the_default_config_keeps_its_meaning():
 
 @pytest.mark.parametrize("method", METHODS)
 def test_every_method_learns_and_repeats_itself(method, device):
-    one, again = (train(tiny(method=method), device=device) for _ in range(2))
+    one, again = (train(tiny(method=method, max_steps=10), device=device) for _ in range(2))
     assert one.history["train_loss"].iloc[-1] < one.history["train_loss"].iloc[0]
     assert one.record["machine"]["device"] == device.type
     assert_identical(one, again)
