@@ -105,7 +105,9 @@ def test_the_readme():
         "README.md",
         f"{leaking.ours:.0f} points of accuracy, where the paper has {leaking.paper:.0f}",
     )
-    assert row("L15", reading="leak-free").high < 0
+    leak_free = row("L15", reading="leak-free")
+    assert leak_free.high < 0
+    says("README.md", f"trails by {-leak_free.ours:.0f} points")
 
 
 def test_the_control_for_partners_is_never_held_against_leaking_lihr():
