@@ -109,6 +109,8 @@ def test_the_baselines():
     says("01", f"it takes {nso:,.0f} steps", f"smaller network {transfer:,.0f}")
     assert against_decay("paper", "nso").sooner == against_decay("small", "nso").sooner == 3
     assert against_decay("paper", "sam").later == against_decay("paper", "frob_sam").later == 3
+    slow, usual = (runs("paper", method).steps_to_fit for method in ("frob_sam", "weight_decay"))
+    says("01", f"needs {slow.min():,.0f} steps or more", f"needs {usual.max():,.0f} at most")
     theirs = lihr.paper_table(4).query("task == 'add'").set_index("method").paper
     says("01", f"saves {against_decay('paper', 'nso').saving:.0%} of the steps at full size")
     says("01", f"{1 - theirs.nso / theirs.weight_decay:.0%} in the paper")
