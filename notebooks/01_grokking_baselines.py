@@ -237,7 +237,7 @@ study.table(
 # - **NSO is faster than weight decay under every seed,** at both sizes. It saves 43% of the steps at full size,
 #   and 45% in the paper. But each of its steps takes two gradients.
 # - **SAM and Frob-SAM are slower under every seed** at full size. In the paper they are level with weight decay.
-#   Frob-SAM needs 15,900 steps or more just to fit its training set, where weight decay needs 2,200 at most.
+#   Frob-SAM needs 15,900 steps or more just to fit its training set, where weight decay needs 2,100 at most.
 #   [Its settings](../docs/deviations.md#baselines) were made for images, and others might serve it better here.
 # - **Dropout and data augmentation differ from weight decay by less than the seeds do.**
 # - **GrokTransfer is 4.4 times as fast as in the paper.** Its steps leave out the 600 to 3,000 of its tiny network,

@@ -337,7 +337,7 @@ show(named("table_4", full), steps_of(at_full_size), caption, at_full_size)
 
 # %% [markdown]
 # A dot is one seed, a diamond is the paper's mean, and further left is faster. Like the paper's, this table has three seeds.
-# At this size we have run all nine methods on $a + b$, and all but SAM and Frob-SAM on $a \times b$.
+# At this size we have run all nine methods on $a + b$ and on $a \times b$.
 #
 # On $a + b$, both variants of LIHR land within 1,000 steps of the paper's values. But most of our baselines are faster than the paper's,
 # so LIHR's lead is smaller: it beats weight decay and SAM under every seed, and loses to GrokTransfer. These three seeds cannot tell it from NSO,
@@ -345,10 +345,11 @@ show(named("table_4", full), steps_of(at_full_size), caption, at_full_size)
 #
 # On $a \times b$, LIHR-RAND takes 6,133 steps, close to the paper's 5,900, and weight decay takes 9,600, well under
 # the paper's 15,000. LIHR-RAND groks sooner under each seed and saves 36% of the steps, but three seeds leave a wide 95% interval, from −2% to 59%.
-# LIHR-MAX saves 35%, from 2% to 58%. These seeds cannot tell either from NSO, which takes 6,667. GrokTransfer is again the fastest,
+# LIHR-MAX saves 35%, from 2% to 58%. Both beat SAM (13,233 steps) and Frob-SAM (18,067) under every seed, but these seeds
+# cannot tell either from NSO, which takes 6,667. GrokTransfer is again the fastest,
 # with an embedding that [we widened for this task](../docs/deviations.md#baselines). But it takes 2,067 steps where the paper's takes 9,000, so it is no test of the paper's comparison.
 #
-# On both tasks LIHR is steady: its steps vary less from seed to seed than those of weight decay, dropout, NSO or augmentation.
+# On both tasks LIHR is steady: its steps vary less from seed to seed than those of weight decay, dropout, either SAM, NSO or augmentation.
 #
 # Steps are not the whole cost, since a step may take several *passes* through the model. And not every run stays at 99%
 # for the ten evaluations that we watch it afterwards. The next table shows both for $a + b$.

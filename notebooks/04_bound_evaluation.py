@@ -24,8 +24,8 @@
 # lowest for LIHR? And what does it guarantee?
 #
 # **The answer.** In part. At the paper's size, at the step where LIHR-RAND has grokked and weight
-# decay has not, their measures are 0.15 and 6.2. But at that size, the methods that we measured
-# which do not perturb the weights keep a high measure even after they generalise. And it is lowest for NSO, an earlier method that puts
+# decay has not, their measures are 0.15 and 6.2. But at that size, weight decay, data augmentation
+# and GrokTransfer keep a high measure even after they generalise. And it is lowest for NSO, an earlier method that puts
 # noise on the weights and mixes no inputs, whose gap is the smallest too. It guarantees nothing as
 # it is computed: a model's measure can be below its gap.
 #
@@ -230,11 +230,11 @@ show_table(at_full_size, full)
 # Unlike in the paper, NSO's measure is below LIHR-RAND's under every seed. LIHR-RAND's is 3.3 times
 # as high, or 1.8 times by [another estimate](#three-other-ways-to-compute-it), since our sample of 32 inputs understates NSO's.
 #
-# The methods fall into two groups. Those that take their gradient at perturbed weights, which are
-# SAM (sharpness-aware minimisation), NSO and LIHR, have measures of 0.24 or less. The others are all
-# above 1, grokked or not. At its last step, weight decay has 2 times LIHR-RAND's gap and 12 times
+# The methods fall into two groups. Those that disturb the network while it trains have measures of 0.24 or less:
+# SAM (sharpness-aware minimisation), NSO and LIHR move its weights, and dropout silences some of its units. The
+# others are all above 1, grokked or not. Dropout's one run has 0.09, which is below every run of LIHR. At its last step, weight decay has 2 times LIHR-RAND's gap and 12 times
 # its measure. Data augmentation has grokked too, but its run ended in a dip, at 91%. Rows with
-# one seed are only a hint, and we have not measured dropout, Frob-SAM or mixup at this size.
+# one seed are only a hint, and we have not measured Frob-SAM or mixup at this size.
 #
 # A record keeps no weights, so we trained these runs again to measure them. Where the record came
 # from another CPU, rounding led to other weights, and the table gives the accuracy of those that we

@@ -20,8 +20,8 @@
 # of plain weight decay, where the paper has 55%. The abstract of Zhang, Zhang, Liu and Ré (2025) makes three larger claims.
 #
 # **Over 60% fewer steps than the other remedies: not tested.** That is a mean over three tasks, and at the paper's size we have not run
-# the third, $a^2 + ab + b^2$. On $a + b$, LIHR-MAX saves 51% of the steps of SAM (sharpness-aware minimisation).
-# Its closest rival is NSO (noise stability optimisation), and three seeds cannot tell the two apart: LIHR-MAX saves
+# the third, $a^2 + ab + b^2$. On $a + b$, LIHR-MAX saves 51% of the steps of SAM (sharpness-aware minimisation), and on $a \times b$ it saves 53%.
+# Its closest rival is NSO (noise stability optimisation), and three seeds cannot tell the two apart: on $a + b$, LIHR-MAX saves
 # −9%, with an interval from −78% to 34%. The paper's own table has 36% there. On $a \times b$ they are as hard to tell apart: LIHR-MAX saves
 # 5%, from −90% to 53%, and the paper has 44%. Over eight seeds of $a + b$, the simpler LIHR-RAND
 # takes 14% more steps than NSO, where the paper has 19% fewer, so we do not reproduce that lead. With held-out inputs as partners, which the paper's

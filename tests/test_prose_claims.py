@@ -46,6 +46,7 @@ def test_the_opening_on_steps():
         f"saves {decay.ours:.0%} of the steps of plain weight decay",
         f"where the paper has {decay.paper:.0%}",
         f"saves {sam.ours:.0%} of the steps of SAM",
+        f"it saves {row('T10', 'mul').ours:.0%}",
         f"saves {nso.ours:.0%}, with an interval from {nso.low:.0%} to {nso.high:.0%}",
         f"own table has {nso.paper:.0%}",
         f"saves {product.ours:.0%}, from {product.low:.0%} to {product.high:.0%}",

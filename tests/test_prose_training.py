@@ -2,6 +2,7 @@
 
 import ast
 from functools import cache
+from itertools import product
 
 import pytest
 import torch
@@ -139,7 +140,7 @@ def test_figure_2():
 
 def test_tables_4_and_1():
     table = published("table_4_paper").dropna(subset="mean_to_99").set_index("method")
-    assert table.task.value_counts().to_dict() == {"add": 9, "mul": 7}
+    assert table.task.value_counts().to_dict() == {"add": 9, "mul": 9}
     table = table[table.task == "add"]
     assert (table.mean_to_99 - table.paper)[["lihr_rand", "lihr_max"]].abs().max() < 1000
     ours = runs("paper", "lihr_rand")
@@ -176,9 +177,12 @@ def test_the_product_at_full_size():
         assert saved.low < 0 < saved.high
     table = published("table_4_paper").set_index(["task", "method"]).sort_index()
     assert table.mean_to_99["mul"].idxmin() == "grok_transfer"
-    assert table.mean_to_99["mul"][["sam", "frob_sam"]].isna().all()
+    sam, frob_sam = table.mean_to_99["mul"][["sam", "frob_sam"]]
+    says("02", f"SAM ({sam:,.0f} steps) and Frob-SAM ({frob_sam:,.0f})")
+    for method, rival in product(["lihr_rand", "lihr_max"], ["sam", "frob_sam"]):
+        assert lihr.compare(runs("paper", method, "mul"), runs("paper", rival, "mul")).sooner == 3
     for spread in (table.std_to_99[task] for task in ("add", "mul")):
-        rivals = spread[["weight_decay", "dropout", "nso", "data_aug"]]
+        rivals = spread[["weight_decay", "dropout", "sam", "frob_sam", "nso", "data_aug"]]
         assert spread[["lihr_rand", "lihr_max"]].max() < rivals.min()
 
 
