@@ -349,7 +349,7 @@ show(named("table_4", full), steps_of(at_full_size), caption, at_full_size)
 # cannot tell either from NSO, which takes 6,667. GrokTransfer is again the fastest,
 # with an embedding that [we widened for this task](../docs/deviations.md#baselines). But it takes 2,067 steps where the paper's takes 9,000, so it is no test of the paper's comparison.
 #
-# On both tasks LIHR is steady: its steps vary less from seed to seed than those of weight decay, dropout, either SAM, NSO or augmentation.
+# On both tasks LIHR is steady: its steps vary less from seed to seed than those of weight decay, dropout, SAM, Frob-SAM, NSO or augmentation.
 #
 # Steps are not the whole cost, since a step may take several *passes* through the model. And not every run stays at 99%
 # for the ten evaluations that we watch it afterwards. The next table shows both for $a + b$.
