@@ -345,7 +345,8 @@ show(named("table_4", full), steps_of(at_full_size), caption, at_full_size)
 #
 # On $a \times b$, LIHR-RAND takes 6,133 steps, close to the paper's 5,900, and weight decay takes 9,600, well under
 # the paper's 15,000. LIHR-RAND groks sooner under each seed and saves 36% of the steps, but three seeds leave a wide 95% interval, from −2% to 59%.
-# LIHR-MAX saves 35%, from 2% to 58%. Both beat SAM (13,233 steps) and Frob-SAM (18,067) under every seed, but these seeds
+# LIHR-MAX saves 35%, from 2% to 58%. Both beat SAM (13,233 steps) under every seed, and also Frob-SAM (18,067), which is
+# [slow even to fit its training set](../docs/deviations.md#baselines). But these seeds
 # cannot tell either from NSO, which takes 6,667. GrokTransfer is again the fastest,
 # with an embedding that [we widened for this task](../docs/deviations.md#baselines). But it takes 2,067 steps where the paper's takes 9,000, so it is no test of the paper's comparison.
 #
@@ -519,8 +520,9 @@ show("ingredients", answers, "What each ingredient saves.", ablation, shown)
 #   with an interval from 1% to 18%. That is a narrow result: to 95% accuracy, the interval includes zero.
 # - **Each ingredient helps on its own.** At reduced size, noise alone saves 40% of the steps and mixing alone 37%. Together they save 49%,
 #   so adding the mixing to the noise saves 16% of the steps, with an interval from 5% to 26%.
-# - **At the paper's $\alpha = 0.2$, the shared label adds nothing that we can measure.** Against random partners it saves −1% at full size, and −3% at reduced size.
-#   At that share of the mix, a random partner seems to act as noise on the input.
+# - **At the paper's $\alpha = 0.2$, the shared label adds no speed that we can measure.** Against random partners it saves −1% at full size, and −3% at reduced size.
+#   At that share of the mix, a random partner seems to act as noise on the input. The last few answers may be another matter: at full size,
+#   5 of 8 runs with a shared label reach 100% before we stop, and 1 with random partners. Eight seeds cannot tell that from chance.
 # - **The leak helps.** It saves a further 10% at full size and 19% at reduced size, where it also takes plain data augmentation from 3,200 steps to 633.
 #   But the held-out inputs are then no longer unseen.
 #

@@ -24,7 +24,7 @@
 # lowest for LIHR? And what does it guarantee?
 #
 # **The answer.** In part. At the paper's size, at the step where LIHR-RAND has grokked and weight
-# decay has not, their measures are 0.15 and 6.2. But at that size, weight decay, data augmentation
+# decay has not, their measures are 0.15 and 6.2. But at that size, weight decay
 # and GrokTransfer keep a high measure even after they generalise. And it is lowest for NSO, an earlier method that puts
 # noise on the weights and mixes no inputs, whose gap is the smallest too. It guarantees nothing as
 # it is computed: a model's measure can be below its gap.
@@ -318,9 +318,10 @@ study.figure("measure_readings", draw_rows(models, readings), models, alt=alt)
 # At reduced size, averaging first changes little. The choice of vector matters: with $W - W_0$, a
 # model that has just memorised looks *better* than weight decay's grokked models.
 #
-# NSO is the lowest in all four readings at both sizes. At full size, averaging first over 1,024
+# On average, NSO is the lowest in all four readings at both sizes. At full size, averaging first over 1,024
 # inputs gives it 0.07, which is the paper's value. That is more than the 0.05 from our sample of 32,
-# so the sample must have missed some hard inputs.
+# so the sample must have missed some hard inputs. [Notebook 11](11_claims.ipynb) therefore compares NSO
+# with LIHR by averaging first.
 #
 # ## What the measure guarantees
 #

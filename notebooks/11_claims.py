@@ -20,12 +20,14 @@
 # of plain weight decay, where the paper has 55%. The abstract of Zhang, Zhang, Liu and Ré (2025) makes three larger claims.
 #
 # **Over 60% fewer steps than the other remedies: not tested.** That is a mean over three tasks, and at the paper's size we have not run
-# the third, $a^2 + ab + b^2$. On $a + b$, LIHR-MAX saves 51% of the steps of SAM (sharpness-aware minimisation), and on $a \times b$ it saves 53%.
+# the third, $a^2 + ab + b^2$. On $a + b$, LIHR-MAX saves 51% of the steps of SAM (sharpness-aware minimisation), and on $a \times b$ it saves 53%,
+# where the paper has 67% and 65%.
 # Its closest rival is NSO (noise stability optimisation), and three seeds cannot tell the two apart: on $a + b$, LIHR-MAX saves
 # −9%, with an interval from −78% to 34%. The paper's own table has 36% there. On $a \times b$ they are as hard to tell apart: LIHR-MAX saves
 # 5%, from −90% to 53%, and the paper has 44%. Over eight seeds of $a + b$, the simpler LIHR-RAND
 # takes 14% more steps than NSO, where the paper has 19% fewer, so we do not reproduce that lead. With held-out inputs as partners, which the paper's
-# algorithm allows, it takes 3% more. Either way, it needs fewer passes through the model. Our reduced quadratic cannot stand in for
+# algorithm allows, it takes 3% more. Either way, it needs fewer passes through the model. These are steps to 99%. The paper counts
+# to 100%, which LIHR-RAND reaches in 5 of its 8 runs before we stop, and NSO in 2. Our reduced quadratic cannot stand in for
 # the third task, as it trains at 50 times the paper's learning rate.
 #
 # **16.5% more accuracy for language models: not tested as a whole, but it appears on the arithmetic.** The claim is a mean
@@ -243,7 +245,15 @@ by_task("abstract_out_of_domain", "L10", "our lifted group", "Ours, lifted", cap
 
 # %%
 of_the_paper = ledger[ledger["made_in"] == "paper"]
-show("claims_training", of_the_paper.query("topic == 'training'"), "Steps to grok.")
+training = of_the_paper.query("topic == 'training'")
+
+# A mean that lacks a task at the paper's size still tells of the tasks that it has there.
+alone = everything.query("profile == 'paper' and reading == 'as claimed' and stopped_by.isna()")
+alone = alone[alone["claim"].isin(training.query("profile != 'paper'")["claim"])]
+each = alone["text"] + " on " + alone["task"].map(TITLES)
+so_far = "At the paper's size, it saves " + each.groupby(alone["claim"]).agg(" and ".join) + ". "
+reason = training["claim"].map(so_far).fillna("") + training["reason"]
+show("claims_training", training.assign(reason=reason), "Steps to grok.")
 
 # %% [markdown]
 # ## Language models
@@ -267,8 +277,14 @@ show("claims_language", language, "Language models.", **{"Ours, leak-free": leak
 # [7](07_spectrum_estimators.ipynb) and [8](08_sharpness_and_generalization.ipynb). The paper does not say at which step it
 # measures its gaps. Its weight decay has not yet generalised there, so we read both at LIHR's last step. Nor does it say which
 # variant of LIHR it measured, or with what cap $C$ on the loss. We take LIHR-RAND and a cap of our own, and read "not vacuous" as a measure
-# below 1, which is no guarantee. C6 has the paper's 14% outside its interval under every reading at the paper's size, but
-# one reading leaves its sign open. The paper gives its errors of
+# below 1, which is no guarantee. C7 asks that of LIHR-RAND alone: weight decay's measure is 1.8 even after it has grokked, where
+# the paper has 0.53. So too, C5's 97% is a 38-fold fall, and the paper's 89% only a 9-fold one.
+#
+# Notebook 4 computes the measure in [four ways](04_bound_evaluation.ipynb#three-other-ways-to-compute-it). The usual one, $\mathbb{E}[H_+]$,
+# rests on 32 inputs and understates NSO's measure, so C6 takes $(\mathbb{E} H)_+$, which rests on 1,024. NSO's measure is the lower on average
+# in all four. But the two that use 1,024 inputs leave the sign open, and one of them has the paper's 14% inside its interval.
+#
+# The paper gives its errors of
 # estimation with no spread and no size, so we allow five times its figure. Kendall's $\tau$ is a rank correlation, from −1 to 1,
 # and its interval comes from resampling the models.
 

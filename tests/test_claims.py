@@ -32,7 +32,7 @@ def as_in_the_paper(settings):
     if method == "lihr_rand" and settings["alpha"] == 0.4:
         steps = tabled(task, method, 7, 0.4)[0]
     percent = pd.Series([tabled(task, method, table)[0] for table in (2, 5)]).mean()
-    row = dict.fromkeys(["steps", "steps_to_95", "steps_to_99"], steps)
+    row = dict.fromkeys(["steps", "steps_to_95", "steps_to_99", "steps_to_100"], steps)
     row |= dict.fromkeys(["test_acc", "all_acc"], percent / 100)
     row |= {"steps_to_fit": steps / 2.3, "ood_acc": tabled(task, method, 6)[0] / 100}
     row |= with_curve([percent / 100] * 5)
@@ -64,7 +64,8 @@ class MadeUpStudy:
         assert stored_only
         method = runs["method"]
         bound = method.map({"weight_decay": 0.53, "nso": 0.06 / 0.86, "lihr_rand": 0.06})
-        row = {"gap": method.map({"weight_decay": 1.28, "lihr_rand": 0.01}), "each_w": bound}
+        row = dict.fromkeys(["each_w", "mean_w"], bound)
+        row |= {"gap": method.map({"weight_decay": 1.28, "lihr_rand": 0.01})}
         row |= {"trace": 4.8, "loss": 9.8} if direction == "different" else {"trace": 1, "loss": 1}
         row |= {"trace_stderr": 0, "loss_stderr": 0, "all_seconds": 10, "coreset_seconds": 1}
         row |= {"compression": 1.38, "all_trace": 1, "coreset_trace": 1.02, "train_loss": 0}
@@ -322,6 +323,26 @@ def test_a_verdict_against_lihr_waits_for_the_whole_orbit(
     assert (found["verdict"], found["ours"]) == (outcome, pytest.approx(saved))
     assert found["reason"].endswith(reason)
     assert judge(CLAIMS["T4"], evidence, partners="train")["verdict"] == "not reproduced"
+
+
+@pytest.mark.parametrize(
+    ("of_nso", "note"),
+    [
+        ({"steps_to_fit": 6700}, None),
+        ({"steps_to_fit": 6800}, "NSO needs 6,800 steps or more just to fit its training set"),
+        ({"steps_to_100": math.nan}, None),
+        ({"steps_to_99": 6000}, None),
+        (
+            {"steps_to_99": 6000, "steps_to_100": math.nan},
+            "which LIHR-RAND reaches in 8 of 8 runs before we stop, and its rival in 0.",
+        ),
+    ],
+)
+def test_a_row_notes_a_rival_that_fits_late_or_seldom_gets_to_100(made_up, of_nso, note):
+    reason = judge(CLAIMS["T4"], made_up("paper", only("nso", **of_nso)), partners="train")[
+        "reason"
+    ]
+    assert note in reason if note else reason is None
 
 
 def test_a_comparison_on_a_plus_b_is_also_made_on_table_1s_other_tasks(made_up):

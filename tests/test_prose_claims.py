@@ -47,6 +47,7 @@ def test_the_opening_on_steps():
         f"where the paper has {decay.paper:.0%}",
         f"saves {sam.ours:.0%} of the steps of SAM",
         f"it saves {row('T10', 'mul').ours:.0%}",
+        f"where the paper has {sam.paper:.0%} and {row('T10', 'mul').paper:.0%}",
         f"saves {nso.ours:.0%}, with an interval from {nso.low:.0%} to {nso.high:.0%}",
         f"own table has {nso.paper:.0%}",
         f"saves {product.ours:.0%}, from {product.low:.0%} to {product.high:.0%}",
@@ -54,6 +55,11 @@ def test_the_opening_on_steps():
         f"{-simpler.ours:.0%} more steps than NSO, where the paper has {simpler.paper:.0%} fewer",
         f"it takes {-leaking.ours:.0%} more",
     )
+    runs = lihr.Study("paper", train=False).runs(
+        "add", ["lihr_rand", "nso"], range(8), stored_only=True
+    )
+    ours, theirs = runs.groupby("arm", sort=False).steps_to_100.count()
+    says("11", f"reaches in {ours} of its 8 runs before we stop, and NSO in {theirs}")
 
 
 def test_the_opening_on_language_models():
@@ -94,7 +100,10 @@ def test_the_readme():
     says("README.md", f"by {flatter.ours:.0%} from weight decay's")
     says("README.md", f"where the paper has {flatter.paper:.0%}, but")
     assert flatter.profile == row("C6").profile == "paper"
-    assert row("C6").high < 0
+    by_seed = published("bounds_paper").pivot(index="seed", columns="arm").swaplevel(axis=1)
+    assert (by_seed["NSO"][["each_w", "mean_w"]] < by_seed["LIHR-RAND"][["each_w", "mean_w"]]).all(
+        axis=None
+    )
     assert row("T4").high < 0
     assert (row("T8").sign, row("T8")["count"]) == ("tie", 8)
 
@@ -130,7 +139,28 @@ def test_a_verdict_against_the_paper_says_what_may_lie_behind_it():
 
 
 def test_the_readings_of_the_lead_over_nso_in_the_measure():
-    readings = ledger().query("claim == 'C6' and profile == 'paper'")
-    assert (readings.high < readings.paper).all()
-    assert list(readings.query("high > 0").reading) == ["(E H)₊"]
-    says("11", f"the paper's {readings.paper.iloc[0]:.0%} outside its interval under every reading")
+    readings = ledger().query("claim == 'C6' and profile == 'paper' and reading != 'plain mean'")
+    assert list(readings.ours < 0) == [True] * 4
+    assert list(readings.query("high > 0").reading) == ["as claimed", "(E H)₊, W − W₀"]
+    assert list(readings.query("high > paper").reading) == ["(E H)₊, W − W₀"]
+    says("11", f"one of them has the paper's {readings.paper.iloc[0]:.0%} inside its interval")
+    nso = published("bounds_paper").query("arm == 'NSO'")
+    assert (nso.each_w < nso.mean_w).all()
+
+
+def test_what_the_verdicts_on_the_measure_leave_out():
+    decay, fall = published("bounds_paper").query("arm == 'Weight decay'"), row("C5")
+    says(
+        "11",
+        f"weight decay's measure is {decay.each_w.mean():.1f} even after",
+        f"C5's {fall.ours:.0%} is a {1 / (1 - fall.ours):.0f}-fold fall",
+        f"the paper's {fall.paper:.0%} only a {1 / (1 - fall.paper):.0f}-fold one",
+    )
+
+
+def test_a_mean_that_lacks_a_task_gives_the_others_at_the_papers_size():
+    reasons = published("claims_training").set_index("claim").reason
+    for claim in ("T9", "T10"):
+        each = f"{row(claim, 'add').text} on a + b and {row(claim, 'mul').text} on a × b."
+        assert reasons[claim].startswith(f"At the paper's size, it saves {each}")
+    assert "just to fit" in reasons["T21"]

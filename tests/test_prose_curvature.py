@@ -79,8 +79,8 @@ def test_04_at_full_size():
         f"falls by {fall('C5', 'paper'):.0%}",
         f"LIHR-RAND's gap is {gap['LIHR-RAND']:.3f}",
         f"from {by_seed['gap', EARLY].min():.2f} to {by_seed['gap', EARLY].max():.2f}",
-        f"LIHR-RAND's is {1 - fall('C6', 'paper'):.1f} times as high",
-        f"or {1 - fall('C6', 'paper', '(E H)₊'):.1f} times by",
+        f"LIHR-RAND's is {1 - fall('C6', 'paper', 'E[H₊]'):.1f} times as high",
+        f"or {1 - fall('C6', 'paper'):.1f} times by",
         f"held-out loss, which is {loss['LIHR-RAND'] / loss['NSO']:.0f} times lower",
         f"at {means['per_root']['Weight decay']:.0f} times the root",
         f"gives it {means['mean_w']['NSO']:.2f}",
@@ -116,7 +116,7 @@ def test_04_at_reduced_size():
     says(
         "04",
         f"falls by {fall('C5', 'small'):.0%}",
-        f"is {1 - fall('C6', 'small'):.1f} times NSO's",
+        f"is {1 - fall('C6', 'small', 'E[H₊]'):.1f} times NSO's",
         f"that loss is {loss['LIHR-RAND'] / loss['NSO']:.0f} times lower",
     )
     assert set(means[READINGS].idxmin()) == {"NSO"}

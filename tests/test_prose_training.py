@@ -7,6 +7,7 @@ from itertools import product
 import pytest
 import torch
 from helpers import PROJECT, published, says, tiny
+from scipy.stats import binomtest
 
 import lihr_utils as lihr
 from lihr_utils.cli.planning import demand_of
@@ -178,7 +179,7 @@ def test_the_product_at_full_size():
     table = published("table_4_paper").set_index(["task", "method"]).sort_index()
     assert table.mean_to_99["mul"].idxmin() == "grok_transfer"
     sam, frob_sam = table.mean_to_99["mul"][["sam", "frob_sam"]]
-    says("02", f"SAM ({sam:,.0f} steps) and Frob-SAM ({frob_sam:,.0f})")
+    says("02", f"SAM ({sam:,.0f} steps)", f"Frob-SAM ({frob_sam:,.0f})")
     for method, rival in product(["lihr_rand", "lihr_max"], ["sam", "frob_sam"]):
         assert lihr.compare(runs("paper", method, "mul"), runs("paper", rival, "mul")).sooner == 3
     for spread in (table.std_to_99[task] for task in ("add", "mul")):
@@ -231,6 +232,16 @@ def test_the_ingredients():
     assert steps["full", "LIHR-RAND"] < 2 * steps["full", "NSO"]  # in passes
     clean, leaking = steps["reduced"].filter(like="Data augmentation")
     says("02", f"from {clean:,.0f} steps to {leaking:,.0f}")
+
+
+def test_the_last_answers_with_and_without_a_shared_label():
+    arms = [lihr.Arm("lihr_rand", rule, partners=rule) for rule in ("train", "random")]
+    found = lihr.Study("paper", train=False).runs("add", arms, range(8), stored_only=True)
+    shared, random = found.groupby("arm", sort=False).steps_to_100.count()
+    says("02", f"{shared} of 8 runs with a shared label", f"and {random} with random partners")
+    perfect = found.assign(perfect=found.steps_to_100.notna()).pivot(index="seed", columns="arm")
+    differing = perfect["perfect"].query("train != random")
+    assert binomtest(differing["train"].sum(), len(differing)).pvalue > 0.05
 
 
 def test_alpha_and_mixup():

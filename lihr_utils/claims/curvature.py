@@ -139,7 +139,8 @@ def claims() -> list[Claim]:
         "the small transformer": {"on_a_llama": False},
     }
     plain_mean: dict[str, dict[str, Any]] = {"plain mean": {"on_log_scale": False}}
-    forms = {"(E H)₊": {"form": "mean_w"}, "W − W₀": {"form": "each_moved"}} | plain_mean
+    other_forms = {"W − W₀": {"form": "each_moved"}, "(E H)₊, W − W₀": {"form": "mean_moved"}}
+    forms = {"(E H)₊": {"form": "mean_w"}} | other_forms | plain_mean
     at_the_end = {"weight decay's last step": {"equal_steps": False}}
     ratio = "different-label over invariant, on a small Llama"
     return [
@@ -190,12 +191,13 @@ def claims() -> list[Claim]:
         ),
         Claim(
             "C6",
-            "Fall in √(C·H/n) on a + b: from NSO to LIHR-RAND",
+            "Fall in √(C·H/n) on a + b: from NSO to LIHR-RAND, as (E H)₊",
             "14% (§3.3)",
             Effect(0.14),
-            partial(_lower_measure, "nso"),
+            # The small sample of E[H₊] understates NSO's, which would count against the paper.
+            partial(_lower_measure, "nso", form="mean_w"),
             _PERCENT,
-            forms,
+            {"E[H₊]": {"form": "each_w"}} | other_forms | plain_mean,
         ),
         Claim(
             "C7",

@@ -1,7 +1,7 @@
 """The paper's claims about steps to grok, on the small transformer."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from statistics import fmean
@@ -68,6 +68,22 @@ def _bounds(runs: pd.DataFrame, steps: str) -> list[Bounds]:
     ]
 
 
+def _notes_on(one: pd.DataFrame, other: pd.DataFrame, steps: str) -> Iterator[str]:
+    """What a lead in steps, or a lag, would hide."""
+    name, rival = one["arm"].iloc[0], other["arm"].iloc[0]
+    if (fits := other["steps_to_fit"].min()) > one[steps].max(skipna=False):
+        yield (
+            f"{rival} needs {fits:,.0f} steps or more just to fit its training set, "
+            "so this lead says little about grokking."
+        )
+    perfect, rivals = one["steps_to_100"].count(), other["steps_to_100"].count()
+    if perfect > rivals and one[steps].mean() > other[steps].mean():
+        yield (
+            f"The paper counts to 100%, which {name} reaches in {perfect} of {len(one)} runs "
+            f"before we stop, and its rival in {rivals}."
+        )
+
+
 def _saving(
     comparisons: Sequence[Comparison],
     evidence: Evidence,
@@ -81,14 +97,16 @@ def _saving(
     more = evidence.profile.ablation_seeds
     cells = [(task, arm) for task, *arms in comparisons for arm in arms]
     seeds = more if all(evidence.stored(*cell, more) is not None for cell in cells) else None
-    pairs = [
-        zip(
-            _bounds(evidence.runs(task, one, "tested", steps, seeds), steps),
-            _bounds(evidence.runs(task, other, "baseline", steps, seeds), steps),
-            strict=True,
+    compared = [
+        (
+            evidence.runs(task, one, "tested", steps, seeds),
+            evidence.runs(task, other, "baseline", steps, seeds),
         )
         for task, one, other in comparisons
     ]
+    if len(compared) == 1:
+        evidence.notes += _notes_on(*compared[0], steps)
+    pairs = [zip(_bounds(a, steps), _bounds(b, steps), strict=True) for a, b in compared]
     return steps_saved(list(zip(*pairs, strict=True)))
 
 
