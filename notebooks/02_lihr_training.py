@@ -27,7 +27,7 @@
 # takes 10,612. Random partners do just as well, and a method with weight noise and no partners (NSO) takes fewer steps,
 # though more computing. At a reduced size, the shared label matters only once the partner is 40% of the mix, where it
 # prevents harm. There, LIHR helps on all four basic operations. It falls short on the two quadratics, but those train at 50 times the
-# paper's learning rate, so they say nothing of the paper's own setting.
+# paper's learning rate. At the paper's own setting, our one run of LIHR on $a^2 + ab + b^2$ does grok.
 #
 # **What the paper says** (Zhang, Zhang, Liu and Ré, 2025, §3). On $a + b$, weight decay
 # takes 15,000 steps, and its two variants of LIHR take 6,700 and 5,300. LIHR beats every baseline of
@@ -351,6 +351,9 @@ show(named("table_4", full), steps_of(at_full_size), caption, at_full_size)
 # with an embedding that [we widened for this task](../docs/deviations.md#baselines). But it takes 2,067 steps where the paper's takes 9,000, so it is no test of the paper's comparison.
 #
 # On both tasks LIHR is steady: its steps vary less from seed to seed than those of weight decay, dropout, SAM, Frob-SAM, NSO or augmentation.
+#
+# On $a^2 + ab + b^2$ we have run one seed, which gives no verdict. LIHR-RAND groks at step 52,800, where the paper has 29,000.
+# It passes 95% at step 19,200, so most of its time goes on the last few answers.
 #
 # Steps are not the whole cost, since a step may take several *passes* through the model. And not every run stays at 99%
 # for the ten evaluations that we watch it afterwards. The next table shows both for $a + b$.
@@ -687,7 +690,8 @@ study.table(
 #
 # That need not be the only cause. To save time, `small` trains the quadratics at five times its usual rate, where
 # [noise can do harm](09_beyond_the_paper.ipynb). There, LIHR-RAND does not even reach 99% on its training set.
-# So this check takes the usual rate, and its runs enter no other table and no verdict. Whether LIHR falls short at the paper's size too, we do not know.
+# So this check takes the usual rate, and its runs enter no other table and no verdict.
+# At the paper's size, our one run of LIHR-RAND does get past this, and [groks](#at-full-size).
 #
 # ## Something to try
 #

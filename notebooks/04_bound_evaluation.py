@@ -230,11 +230,11 @@ show_table(at_full_size, full)
 # Unlike in the paper, NSO's measure is below LIHR-RAND's under every seed. LIHR-RAND's is 3.3 times
 # as high, or 1.8 times by [another estimate](#three-other-ways-to-compute-it), since our sample of 32 inputs understates NSO's.
 #
-# The methods fall into two groups. Those that disturb the network while it trains have measures of 0.24 or less:
-# SAM (sharpness-aware minimisation), NSO and LIHR move its weights, and dropout silences some of its units. The
+# The methods fall into two groups. Those that disturb the network while it trains have measures of 0.36 or less:
+# SAM (sharpness-aware minimisation), Frob-SAM, NSO and LIHR move its weights, and dropout silences some of its units. The
 # others are all above 1, grokked or not. Dropout's one run has 0.09, which is below every run of LIHR. At its last step, weight decay has 2 times LIHR-RAND's gap and 12 times
 # its measure. Data augmentation has grokked too, but its run ended in a dip, at 91%. Rows with
-# one seed are only a hint, and we have not measured Frob-SAM or mixup at this size.
+# one seed are only a hint, and we have not run mixup at this size.
 #
 # A record keeps no weights, so we trained these runs again to measure them. Where the record came
 # from another CPU, rounding led to other weights, and the table gives the accuracy of those that we

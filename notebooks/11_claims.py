@@ -20,7 +20,7 @@
 # of plain weight decay, where the paper has 55%. The abstract of Zhang, Zhang, Liu and Ré (2025) makes three larger claims.
 #
 # **Over 60% fewer steps than the other remedies: not tested.** That is a mean over three tasks, and at the paper's size we have not run
-# the third, $a^2 + ab + b^2$. On $a + b$, LIHR-MAX saves 51% of the steps of SAM (sharpness-aware minimisation), and on $a \times b$ it saves 53%,
+# LIHR-MAX on the third, $a^2 + ab + b^2$. On $a + b$, LIHR-MAX saves 51% of the steps of SAM (sharpness-aware minimisation), and on $a \times b$ it saves 53%,
 # where the paper has 67% and 65%.
 # Its closest rival is NSO (noise stability optimisation), and three seeds cannot tell the two apart: on $a + b$, LIHR-MAX saves
 # −9%, with an interval from −78% to 34%. The paper's own table has 36% there. On $a \times b$ they are as hard to tell apart: LIHR-MAX saves
@@ -250,9 +250,17 @@ training = of_the_paper.query("topic == 'training'")
 # A mean that lacks a task at the paper's size still tells of the tasks that it has there.
 alone = everything.query("profile == 'paper' and reading == 'as claimed' and stopped_by.isna()")
 alone = alone[alone["claim"].isin(training.query("profile != 'paper'")["claim"])]
-each = alone["text"] + " on " + alone["task"].map(TITLES)
-so_far = "At the paper's size, it saves " + each.groupby(alone["claim"]).agg(" and ".join) + ". "
-reason = training["claim"].map(so_far).fillna("") + training["reason"]
+
+
+def with_the_tasks_alone(claim: str, reason: str | float) -> str | float:
+    own = alone[alone["claim"] == claim]
+    saves = " and ".join(f"{row.text} on {TITLES[row.task]}" for row in own.itertuples())
+    if not saves:
+        return reason
+    return f"At the paper's size, it saves {saves}." + (f" {reason}" if pd.notna(reason) else "")
+
+
+reason = list(map(with_the_tasks_alone, training["claim"], training["reason"]))
 show("claims_training", training.assign(reason=reason), "Steps to grok.")
 
 # %% [markdown]

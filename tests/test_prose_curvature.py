@@ -88,11 +88,11 @@ def test_04_at_full_size():
         f"weight decay has {gap['Weight decay'] / gap['LIHR-RAND']:.0f} times LIHR-RAND's gap",
         f"and {measure['Weight decay'] / measure['LIHR-RAND']:.0f} times its measure",
     )
-    perturbed = models["arm"].isin(["Dropout", "SAM", "NSO", "LIHR-MAX", "LIHR-RAND"])
+    perturbed = models["arm"].isin(["Dropout", "SAM", "Frob-SAM", "NSO", "LIHR-MAX", "LIHR-RAND"])
     says("04", f"measures of {models['each_w'][perturbed].max():.2f} or less")
     assert models["each_w"][~perturbed].min() > 1
     says("04", f"ended in a dip, at {means['test_acc']['Data augmentation']:.0%}")
-    assert set(published("bounds_paper")["arm"]) - set(measure.index) == {"Frob-SAM", "Mixup"}
+    assert set(published("bounds_paper")["arm"]) - set(measure.index) == {"Mixup"}
     says("04", f"Dropout's one run has {measure['Dropout']:.2f}")
     assert measure["Dropout"] < models["each_w"][models["arm"].str.startswith("LIHR")].min()
     assert (by_seed["each_w", "NSO"] < by_seed["each_w", "LIHR-RAND"]).all()

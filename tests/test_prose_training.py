@@ -4,6 +4,7 @@ import ast
 from functools import cache
 from itertools import product
 
+import pandas as pd
 import pytest
 import torch
 from helpers import PROJECT, published, says, tiny
@@ -185,6 +186,19 @@ def test_the_product_at_full_size():
     for spread in (table.std_to_99[task] for task in ("add", "mul")):
         rivals = spread[["weight_decay", "dropout", "sam", "frob_sam", "nso", "data_aug"]]
         assert spread[["lihr_rand", "lihr_max"]].max() < rivals.min()
+
+
+def test_the_quadratic_at_full_size():
+    asked = pd.concat(runs("paper", method, "quad") for method in load_profile("paper").methods)
+    stored = asked[asked.status != "not run"]
+    assert set(zip(stored.method, stored.seed, strict=True)) == {("lihr_rand", 0)}
+    ours = runs("paper", "lihr_rand", "quad").iloc[0]
+    theirs = lihr.paper_table(4).query("task == 'quad'").set_index("method").paper
+    says(
+        "02",
+        f"groks at step {ours.steps_to_99:,.0f}, where the paper has {theirs.lihr_rand:,.0f}",
+        f"passes 95% at step {ours.steps_to_95:,.0f}",
+    )
 
 
 def test_the_cost():
