@@ -132,7 +132,7 @@ def draw_each_seed(runs: pd.DataFrame) -> plt.Figure:
             ax.locator_params("x", nbins=4)
         panels[0].set_ylabel(f"accuracy on\n{run.task_title}")
     if rows:
-        grid[0, 0].legend(loc="lower right")
+        grid[0, 0].legend(loc="lower right", frameon=True)
     figure.supxlabel("steps", size="medium")
     return figure
 
@@ -257,8 +257,13 @@ alt = "Training and held-out accuracy on the quadratic, with a panel for each me
 study.figure("figure_2ab", draw_each_seed(quadratic), quadratic, alt=alt)
 
 # %% [markdown]
-# We have not run this task at full size. At reduced size it trains at 50 times the paper's learning rate, to save
-# time, so these panels are no test of the paper. They do show its picture of instability: weight decay keeps falling
+# At full size we have run weight decay under one seed, and neither dropout nor SAM. It groks at step 49,700, near the paper's 45,000.
+# Its held-out accuracy first waits at 91%, which is again the share of pairs whose mirror image is in the training set.
+# It fits that set at step 2,900, so it takes 17 times as long to generalise as to fit, where the paper has 2.3.
+# The paper does not say when it counts a model as having fitted, and its model may be slower to fit than ours.
+#
+# At reduced size the task trains at 50 times the paper's learning rate, to save
+# time, so those panels are no test of the paper. They do show its picture of instability: weight decay keeps falling
 # back, while dropout and SAM hold steady. All three methods pass 95% after 1,100 to 1,300 steps on average. When one then touches
 # 99% is partly luck, as that allows only two errors among 221 held-out pairs. Under seed 2, none does.
 #

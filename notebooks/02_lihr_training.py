@@ -27,7 +27,7 @@
 # takes 10,612. Random partners do just as well, and a method with weight noise and no partners (NSO) takes fewer steps,
 # though more computing. At a reduced size, the shared label matters only once the partner is 40% of the mix, where it
 # prevents harm. There, LIHR helps on all four basic operations. It falls short on the two quadratics, but those train at 50 times the
-# paper's learning rate. At the paper's own setting, our one run of LIHR on $a^2 + ab + b^2$ does grok.
+# paper's learning rate. At the paper's own setting, our one run of LIHR on $a^2 + ab + b^2$ does grok, though no sooner than weight decay.
 #
 # **What the paper says** (Zhang, Zhang, Liu and Ré, 2025, §3). On $a + b$, weight decay
 # takes 15,000 steps, and its two variants of LIHR take 6,700 and 5,300. LIHR beats every baseline of
@@ -352,8 +352,9 @@ show(named("table_4", full), steps_of(at_full_size), caption, at_full_size)
 #
 # On both tasks LIHR is steady: its steps vary less from seed to seed than those of weight decay, dropout, SAM, Frob-SAM, NSO or augmentation.
 #
-# On $a^2 + ab + b^2$ we have run one seed, which gives no verdict. LIHR-RAND groks at step 52,800, where the paper has 29,000.
-# It passes 95% at step 19,200, so most of its time goes on the last few answers.
+# On $a^2 + ab + b^2$ we can compare two methods under one seed, which gives no verdict. LIHR-RAND groks at step 52,800, where the paper has 29,000,
+# and weight decay at step 49,700, where it has 45,000. But LIHR-RAND passes 95% first, at step 19,200 against 26,700.
+# Both then creep up to 99%, and neither stays there, so the step at which they touch it is partly luck.
 #
 # Steps are not the whole cost, since a step may take several *passes* through the model. And not every run stays at 99%
 # for the ten evaluations that we watch it afterwards. The next table shows both for $a + b$.

@@ -3,6 +3,7 @@
 import ast
 from functools import cache
 from itertools import product
+from statistics import fmean
 
 import pandas as pd
 import pytest
@@ -137,7 +138,24 @@ def test_figure_2():
     for page in ("01", "02"):
         says(page, f"{config.lr / lihr.RunConfig().lr:.0f} times the paper's learning rate")
     says("01", f"among {len(config.build_task().test_inputs)} held-out pairs")
-    assert all((runs("paper", method, "quad").status == "not run").all() for method in methods)
+    assert [runs("paper", method, "quad").steps.count() for method in methods] == [1, 0, 0]
+
+
+def test_figure_2a_at_full_size():
+    decay = runs("paper", "weight_decay", "quad").iloc[0]
+    theirs = lihr.paper_table(4).query("task == 'quad' and method == 'weight_decay'").paper.item()
+    task = decay.run.config.build_task()
+    training = set(map(tuple, task.train_inputs.tolist()))
+    mirrored = fmean(tuple(x) in training for x in task.test_inputs[:, [2, 1, 0, 3]].tolist())
+    waiting = decay.run.history.query("4000 <= step <= 15000").test_acc.median()
+    assert waiting == pytest.approx(mirrored, abs=0.005)
+    says(
+        "01",
+        f"groks at step {decay.steps_to_99:,.0f}, near the paper's {theirs:,.0f}",
+        f"first waits at {mirrored:.0%}",
+        f"fits that set at step {decay.steps_to_fit:,.0f}",
+        f"takes {decay.steps_to_99 / decay.steps_to_fit:.0f} times as long",
+    )
 
 
 def test_tables_4_and_1():
@@ -191,13 +209,19 @@ def test_the_product_at_full_size():
 def test_the_quadratic_at_full_size():
     asked = pd.concat(runs("paper", method, "quad") for method in load_profile("paper").methods)
     stored = asked[asked.status != "not run"]
-    assert set(zip(stored.method, stored.seed, strict=True)) == {("lihr_rand", 0)}
-    ours = runs("paper", "lihr_rand", "quad").iloc[0]
+    assert set(zip(stored.method, stored.seed, strict=True)) == {
+        ("lihr_rand", 0),
+        ("weight_decay", 0),
+    }
+    ours, decay = (runs("paper", name, "quad").iloc[0] for name in ("lihr_rand", "weight_decay"))
+    assert ours.steps_to_99 >= decay.steps_to_99
+    assert [ours.held, decay.held] == [False, False]
     theirs = lihr.paper_table(4).query("task == 'quad'").set_index("method").paper
     says(
         "02",
         f"groks at step {ours.steps_to_99:,.0f}, where the paper has {theirs.lihr_rand:,.0f}",
-        f"passes 95% at step {ours.steps_to_95:,.0f}",
+        f"at step {decay.steps_to_99:,.0f}, where it has {theirs.weight_decay:,.0f}",
+        f"95% first, at step {ours.steps_to_95:,.0f} against {decay.steps_to_95:,.0f}",
     )
 
 
