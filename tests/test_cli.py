@@ -176,6 +176,14 @@ def test_a_notebook_full_of_controls_comes_to_its_end(tmp_path):
     assert '"42"' in execute(source, tmp_path, {}).read_text()
 
 
+def test_the_kernels_own_log_stays_off_the_terminal(tmp_path, capfd):
+    header = SOURCES[0].read_text(encoding="utf-8").split("# %%")[0]
+    cell = "# %%\nget_ipython().kernel.log.error('a late interrupt')\n6 * 7"
+    (source := tmp_path / "99_logs.py").write_text(header + cell)
+    assert '"42"' in execute(source, tmp_path, {}).read_text()
+    assert "a late interrupt" not in capfd.readouterr().err
+
+
 def test_ctrl_c_ends_the_kernel_and_its_workers(tmp_path):
     arguments = ["run", "--profile", "smoke", "--device", "cpu", "--results", tmp_path]
     arguments += ["--only", "01", "-p", "max_steps", "1e6", "-p", "fixed_budget", "true"]

@@ -84,8 +84,10 @@ def _this_interpreter_as_kernel(folder: Path, only_draws: bool) -> Iterator[None
     """The user's `python3` kernel may belong to another environment."""
     # Collecting garbage takes an eighth of a redraw, which has no large tensors to free.
     seldom = ["--IPKernelApp.code_to_run=__import__('gc').set_threshold(100_000)"] * only_draws
+    # Shutting down interrupts the kernel, which logs that as an error if it is still in a request.
+    flags = ["--log-level=CRITICAL", *seldom]
     spec = {
-        "argv": [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}", *seldom],
+        "argv": [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}", *flags],
         "display_name": KERNEL,
         "language": "python",
     }
