@@ -27,9 +27,10 @@
 # **The answer.** No, not among our 56 convolutional networks and 50 vision transformers. The rank
 # correlation of the poster's sharpness with the test error is 0.05 for the first and −0.13 for the
 # second, where 1 would be a perfect ranking. The paper's invariant trace does no better, at 0.07 and
-# 0.09. What that trace does follow is the learning rate, at −0.73 and −0.76.
+# 0.09. What that trace does follow is the learning rate, at −0.73 and −0.76. On $a + b$, among transformers that are still
+# grokking, it ranks the errors better than the plain trace does (0.31 against 0.13), and worse than the poster's measure (0.53).
 #
-# **What the two say.** The paper calls its measure "a much more accurate predictor of
+# **What the two say.** On arithmetic and other algorithmic tasks, the paper calls its measure "a much more accurate predictor of
 # generalization than existing sharpness measures" (Zhang, Zhang, Liu and Ré, 2025, §1). The poster
 # finds that sharpness does not correlate well with test error, that it falls as the learning rate
 # rises, and that in some settings sharper minima generalise better.
@@ -220,7 +221,8 @@ study.figure("images_scatter", figure, scored, alt=alt)
 # %% [markdown]
 # Each dot is a model, and its colour is its recipe. If flat models generalised better, the dots
 # would rise to the right. They do not. The CNNs lie in four bands: the recipe decides their error,
-# and within a band the trace changes tenfold or more while the error hardly moves. By the trace, the
+# and within a band the trace changes tenfold or more while the error hardly moves. The poster too finds tenfold
+# differences in sharpness at like errors. By the trace, the
 # plain models are the flattest and those with shifts and mixup the sharpest, yet the latter are the
 # best CNNs. Mixup keeps a model from becoming certain of its answers, and a certain model's loss is
 # flat.

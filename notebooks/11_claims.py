@@ -34,7 +34,7 @@
 # over six tasks, and our tiny models do not fit the three on graphs. On the other three, under the protocol that we infer for the paper, LIHR-RAND
 # gains 19.8 points over SAM, and the paper has 25.5. It falls short only on the quadratic, where it is
 # [still learning when our runs end](06_language_models.ipynb). Plain augmentation gains 25.7. But that protocol lets held-out
-# inputs into training as partners, and without them LIHR-RAND is 8.9 points behind SAM after the same 800 steps, though it goes on learning. This rests on
+# inputs into training as partners, and without them LIHR-RAND is 8.9 points behind SAM after the same 800 steps, though on $a + b$ it goes on learning. This rests on
 # three seeds of a Llama with about a ten-thousandth of the paper's weights.
 #
 # **69% more accuracy on numbers larger than any in training: not tested.** The transformations that the paper prints, which we reduce modulo $p$, never make
@@ -174,18 +174,21 @@ def in_words(rows: pd.DataFrame) -> pd.Series:
 
 
 def said_once(names: list[str], reasons: pd.Series) -> list[str | None]:
-    """Each row's reasons, where one that an earlier row has given becomes a pointer to it."""
-    first, cells = {}, []
+    """Each row's reasons, with a pointer to an earlier row in place of all of that row's."""
+    given, cells = {"": []}, []
     for name, reason in zip(names, reasons.fillna(""), strict=True):
-        sentences = re.split(r"(?<=\.) ", reason) if reason else []
-        new = [each for each in sentences if first.setdefault(each, name) == name]
-        earlier = dict.fromkeys(first[each] for each in sentences if each not in new)
-        cells.append(" ".join(new + [f"As for {' and '.join(earlier)}."] * bool(earlier)) or None)
+        own = re.split(r"(?<=\.) ", reason) if reason else []
+        shared = [other for other in given if set(given[other]) <= set(own)]
+        earlier = max(shared, key=lambda other: len(given[other]))
+        new = [each for each in own if each not in given[earlier]]
+        cells.append(" ".join(new + [f"As for {earlier}."] * bool(earlier)) or None)
+        given[name] = own
     return cells
 
 
 def show(name: str, rows: pd.DataFrame, caption: str, **beside: pd.Series) -> None:
     untested = rows["verdict"] == "not tested"
+    why = rows["reason"].mask(untested, said_once(list(rows["claim"]), rows["reason"]))
     shown = {
         "Claim": rows["claim"] + ". " + rows["quantity"],
         "Verdict": in_words(rows) + ", at " + rows["profile"],
@@ -193,7 +196,7 @@ def show(name: str, rows: pd.DataFrame, caption: str, **beside: pd.Series) -> No
         "Held to": rows["paper_text"],
         **beside,
         "Claimed": rows["says"],
-        "Why": rows["reason"].mask(untested, said_once(list(rows["claim"]), rows["reason"])),
+        "Why": (rows.get("tasks_alone", "") + why.fillna("")).str.strip().replace("", None),
     }
     study.table(name, rows, caption, origin, pd.DataFrame(shown))
 
@@ -233,7 +236,7 @@ by_task("abstract_accuracy", "L1", "leak-free", "Ours, leak-free", caption)
 
 # %%
 caption = "Points of out-of-domain accuracy that LIHR-RAND gains over weight decay."
-by_task("abstract_out_of_domain", "L10", "our lifted group", "Ours, lifted", caption)
+by_task("abstract_out_of_domain", "L10", "our lifted group", "Ours, lifted orbit", caption)
 
 # %% [markdown]
 # ## Steps to grok
@@ -252,24 +255,25 @@ alone = everything.query("profile == 'paper' and reading == 'as claimed' and sto
 alone = alone[alone["claim"].isin(training.query("profile != 'paper'")["claim"])]
 
 
-def with_the_tasks_alone(claim: str, reason: str | float) -> str | float:
+def tasks_alone(claim: str) -> str:
     own = alone[alone["claim"] == claim]
     saves = " and ".join(f"{row.text} on {TITLES[row.task]}" for row in own.itertuples())
-    if not saves:
-        return reason
-    return f"At the paper's size, it saves {saves}." + (f" {reason}" if pd.notna(reason) else "")
+    return f"At the paper's size, it saves {saves}. " if saves else ""
 
 
-reason = list(map(with_the_tasks_alone, training["claim"], training["reason"]))
-show("claims_training", training.assign(reason=reason), "Steps to grok.")
+training = training.assign(tasks_alone=training["claim"].map(tasks_alone))
+show("claims_training", training, "Steps to grok.")
 
 # %% [markdown]
 # ## Language models
 #
 # These are points of accuracy, from notebooks [5](05_ood_tests.ipynb) and [6](06_language_models.ipynb). On graphs our
 # models fail the gate, so we judge most claims on the
-# arithmetic tasks, against the paper's own figure for just those tasks. The runs on arithmetic here end at step 800, when leak-free
-# LIHR is still learning, so its column says that it is slower there, and not where it would end.
+# arithmetic tasks, against the paper's own figure for just those tasks. L8, L9 and L14 are claimed for a Llama whose accuracy the paper
+# does not give, so the gate compares ours with that of Table 2, which is a pretrained Qwen3-8B's.
+#
+# The leak-free column needs care. Without the leak, augmentation only redraws the training set, so it cannot gain in L2, L3 and L6.
+# And the runs on arithmetic end at step 800. On $a + b$, the one task that we trained for longer, leak-free LIHR is then still learning.
 
 # %%
 language = of_the_paper.query("topic == 'language'").reset_index(drop=True)
@@ -305,7 +309,8 @@ show("claims_curvature", curvature, "Curvature.")
 #
 # The poster of Andriushchenko et al. (2023) asks whether sharpness predicts generalisation. Its claims are not the paper's, and are
 # counted apart. We agree that sharpness does not rank models by their test error. That it falls as the learning rate rises is clear
-# only for our vision transformers, and that sharper models can do better on noisy images is clear for neither architecture.
+# only for our vision transformers. The poster sees it best [within one recipe](08_sharpness_and_generalization.ipynb#within-one-recipe) of training, and there
+# it falls in 7 of our 8 groups, clearly in 3. That sharper models can do better on noisy images is clear for neither architecture.
 #
 # S1 to S3 rest on [notebook 8](08_sharpness_and_generalization.ipynb)'s convolutional networks (CNNs) and vision transformers, which fit 128
 # handwritten digits. The poster's ImageNet, CLIP and MNLI populations are not run. Its models have test errors of up to 37%, so the gate

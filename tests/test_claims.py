@@ -149,10 +149,6 @@ GATE = {
     "regime, censored": (ON_ADD, "paper", "weight_decay", "steps_to_99", 15000, math.nan),
     "rate, above": (ON_ADD, "small", "lihr_rand", "lr", 1e-3, 1.1e-3),
     "rate, below": (ON_ADD, "paper", "weight_decay", "lr", 1e-4, 0.9e-4),
-    "forced, out of domain": (
-        made_up_claim("text_add", scored="ood_acc"),
-        *("small", "lihr_rand", "group", "lifted", "literal"),
-    ),
     "forced, leak-free": (
         made_up_claim("text_add", "data_aug", "all_acc"),
         *("paper", "data_aug", "partners", "orbit", "train"),
@@ -173,6 +169,24 @@ def test_each_condition_of_the_gate_stops_a_made_up_claim(made_up, case):
     stopped = judge(claim, made_up(profile, only(method, **{column: fails})))
     assert (stopped["verdict"], stopped["stopped_by"]) == ("not tested", case.split(",")[0])
     assert (stopped["sign"], stopped["size"], stopped["ours"]) == (None, None, 10)
+
+
+@pytest.mark.parametrize(("group", "why"), [("literal", "must guess"), ("lifted", "into training")])
+def test_either_group_forces_the_outcome_out_of_domain(made_up, group, why):
+    claim = made_up_claim("text_add", scored="ood_acc")
+    found = judge(claim, made_up("small", only("lihr_rand", group=group)))
+    assert found["stopped_by"] == "forced"
+    assert why in found["reason"]
+
+
+@pytest.mark.parametrize(("on_the_third", "stopped_by"), [(0.99, None), (0.996, "forced")])
+def test_the_room_for_a_gain_is_a_mean_over_its_tasks(made_up, on_the_third, stopped_by):
+    def changes(own):
+        score = on_the_third if own["task"] == "text_quad" else 1.0
+        return {"all_acc": score} if own["method"] == "data_aug" else {}
+
+    assert CLAIMS["L4"].test.claimed == pytest.approx(0.4)
+    assert judge(CLAIMS["L4"], made_up("small", changes))["stopped_by"] == stopped_by
 
 
 def test_a_stopped_row_gives_a_reason_for_each_condition(made_up):

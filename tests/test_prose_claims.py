@@ -67,6 +67,8 @@ def test_the_opening_on_language_models():
     short = [task for task in ARITHMETIC if row("L15", task).verdict != "agrees"]
     assert short == ["text_quad"]
     lifted = row("L10", reading="our lifted group")
+    assert lifted.stopped_by == "forced"
+    assert all("forced" in row(name, reading="leak-free").stopped_by for name in ("L2", "L3", "L6"))
     config = lihr.Study("small", train=False).profile.config("text_add", "sam", 0)
     assert 0.5e-4 < sum(w.numel() for w in config.build_model().parameters()) / 1.24e9 < 2e-4
     assert (leaking.verdict, leaking["count"]) == ("agrees", 3)
@@ -159,8 +161,8 @@ def test_what_the_verdicts_on_the_measure_leave_out():
 
 
 def test_a_mean_that_lacks_a_task_gives_the_others_at_the_papers_size():
-    reasons = published("claims_training").set_index("claim").reason
+    table = published("claims_training").set_index("claim")
     for claim in ("T9", "T10"):
         each = f"{row(claim, 'add').text} on a + b and {row(claim, 'mul').text} on a × b."
-        assert reasons[claim].startswith(f"At the paper's size, it saves {each}")
-    assert "just to fit" in reasons["T21"]
+        assert table.tasks_alone[claim].strip() == f"At the paper's size, it saves {each}"
+    assert "just to fit" in table.reason["T21"]

@@ -245,6 +245,8 @@ def test_08_on_the_learning_rate_of_images():
         f"clearly falls in {(posters['high'] < 0).sum()} of the {len(posters)}",
         f"with mixup it rises ({posters['tau']['CNN, mixup']:.2f})",
     )
+    falls, clearly = ((posters[column] < 0).sum() for column in ("tau", "high"))
+    says("11", f"falls in {falls} of our {len(posters)} groups, clearly in {clearly}")
     mixup = groups.query("group == 'CNN, mixup'").set_index("measure")["tau"]
     says("08", f"the same worst case falls ({mixup['worst case L∞']:.2f})")
     assert whole.query("measure == 'weight norm'")["low"].min() > 0.5
@@ -277,6 +279,8 @@ def test_08_on_the_grokking_transformers():
         "08",
         f"Over all {found['models'].max()}",
         f"are {invariant['All']:.2f}, {everyone['trace']:.2f} and {everyone[POSTERS]:.2f}",
+        f"({invariant['All']:.2f} against {everyone['trace']:.2f}), and worse than",
+        f"the poster's measure ({everyone[POSTERS]:.2f})",
         f"LIHR-RAND's models, at {invariant['LIHR-RAND']:.2f}",
         f"weight decay ({invariant['Weight decay']:.2f}) and SAM ({invariant['SAM']:.2f})",
         f"at {norm['Weight decay']:.2f} and {norm['SAM']:.2f}",

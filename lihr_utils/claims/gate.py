@@ -4,6 +4,7 @@ Each condition returns what is wrong with one arm on one task, or None.
 """
 
 import math
+from statistics import fmean
 
 import pandas as pd
 
@@ -67,21 +68,29 @@ def _other_regime(use: Use, full_size: bool) -> str | None:
     return _other_pace(runs, use.scored or "steps_to_99") if full_size else None
 
 
-def _forced(use: Use, claim: Claim, shows_large_operands: bool) -> str | None:
-    runs = use.runs
-    if use.scored == "ood_acc" and not shows_large_operands:
+def _forced(use: Use) -> str | None:
+    first = use.runs.iloc[0]
+    if use.scored == "ood_acc" and first["group"] == "lifted":
+        return "The lifted group brings large operands into training."
+    if use.scored == "ood_acc":
         return "No training input or partner holds a large operand, so every method must guess."
-    if use.scored not in ("all_acc", "test_acc"):
-        return None
-    if use.role == "baseline":
-        room = 100 * (1 - runs[use.scored].mean())
-        if isinstance(claim.test, Effect) and room < TOO_LITTLE_OF_THE_EFFECT * claim.test.claimed:
-            return f"{_name(runs)} scores {100 - room:.1f}%, which leaves no room for the gain."
-        return None
-    first = runs.iloc[0]
-    if (first["method"], first["partners"]) == ("data_aug", "train") and use.scored == "all_acc":
+    redraws = (first["method"], first["partners"]) == ("data_aug", "train")
+    if redraws and (use.role, use.scored) == ("tested", "all_acc"):
         return "Leak-free augmentation of a finite table only redraws its training set."
     return None
+
+
+def _no_room(claim: Claim, uses: list[Use]) -> str | None:
+    """A claimed gain is a mean over its tasks, and so is the room for it."""
+    baselines = [u for u in uses if u.role == "baseline" and u.scored in ("all_acc", "test_acc")]
+    if not baselines or not isinstance(claim.test, Effect):
+        return None
+    score = 100 * fmean(use.runs[use.scored].mean() for use in baselines)
+    if 100 - score >= TOO_LITTLE_OF_THE_EFFECT * claim.test.claimed:
+        return None
+    runs = baselines[0].runs
+    name = _name(runs) if len(baselines) == 1 else f"On average, {runs['arm'].iloc[0].lower()}"
+    return f"{name} scores {score:.1f}%, which leaves no room for the gain."
 
 
 def _other_rate(runs: pd.DataFrame) -> str | None:
@@ -95,12 +104,11 @@ def _other_rate(runs: pd.DataFrame) -> str | None:
 
 def failures(claim: Claim, uses: list[Use], full_size: bool) -> dict[str, str]:
     """Name each condition that fails, with its first reason."""
-    lifted = any((use.runs["group"] == "lifted").any() for use in uses)
     own_setting = full_size and claim.like_for_like  # there, a failure to fit is a result
     reasons = {
         "fit": (None if own_setting else _unfitted(use.runs) for use in uses),
         "regime": (_other_regime(use, full_size) for use in uses),
-        "forced": (_forced(use, claim, lifted) for use in uses),
+        "forced": [*map(_forced, uses), _no_room(claim, uses)],
         "rate": (_other_rate(use.runs) for use in uses),
     }
     first = {name: next(filter(None, each), None) for name, each in reasons.items()}

@@ -211,4 +211,5 @@ def claims() -> list[Claim]:
             like_for_like=False,
         ),
         _gains("L15", 2, "lihr_rand", "sam", "A substantial gain (Figure 1b)"),
+        _gains("L16", 5, "lihr_rand", "sam", "28, with the graphs (B.2)"),
     ]

@@ -91,12 +91,12 @@ def claims() -> list[Claim]:
     adaptive = "adaptive worst-case sharpness"
     others = {"the plain trace": {"measure": "trace"}}
     others |= {"the invariant trace": {"measure": "invariant_trace"}}
-    no_universal = "Which sharpness predicts generalisation depends on the data"
+    no_universal = "Different measures of sharpness go with different generalisation (Figure 7)"
     return [
         of_the_poster(
             "S1",
             f"τ of {adaptive} with test error on images",
-            "Sharpness does not imply generalisation",
+            "Sharpness does not correlate well with generalisation",
             Band(-math.inf, _WEAK),
             partial(_on_images, max, against="error"),
             readings=others,
@@ -104,7 +104,7 @@ def claims() -> list[Claim]:
         of_the_poster(
             "S2",
             f"τ of {adaptive} with the learning rate",
-            "Sharpness falls as the rate rises",
+            "Sharpness falls as the rate rises, especially within one recipe (Figure 6)",
             Direction(-1),
             partial(_on_images, max, against="lr"),
             readings=others,
