@@ -354,7 +354,7 @@ show(named("table_4", full), steps_of(at_full_size), caption, at_full_size)
 #
 # On $a^2 + ab + b^2$ we can compare two methods under one seed, which gives no verdict. LIHR-RAND groks at step 52,800, where the paper has 29,000,
 # and weight decay at step 49,700, where it has 45,000. But LIHR-RAND passes 95% first, at step 19,200 against 26,700.
-# Both then creep up to 99%, and neither stays there, so the step at which they touch it is partly luck.
+# Both then creep up to 99%, and neither stays there, so [the step at which they touch it](#the-last-percent-on-the-quadratic) is partly luck.
 #
 # Steps are not the whole cost, since a step may take several *passes* through the model. And not every run stays at 99%
 # for the ten evaluations that we watch it afterwards. The next table shows both for $a + b$.
@@ -381,6 +381,44 @@ study.table("cost", numbers, caption, first, shown.rename_axis("Method"))
 #
 # Two things here favour LIHR. LIHR-RAND needs about half of NSO's passes. And the paper counts steps to about 100%, which LIHR-MAX reaches
 # in all three seeds before we stop, NSO in one, and weight decay in none. Our runs end too soon to compare the methods at that threshold.
+#
+# ### The last percent on the quadratic
+#
+# Why do those runs stall? Of the 941 held-out pairs, 99% allows nine to be wrong. We sort the pairs into three kinds, and count the errors
+# in each: those whose mirror image $(b, a)$ is in the training set, those with $a = b$, which are their own mirror image, and the others.
+
+
+# %% tags=["plan"]
+def errors_by_kind(subject: lihr.Subject) -> dict[str, int]:
+    p = subject.config.settings["p"]
+    ((trained, _),), ((x, y),) = (subject.batches(p * p, split=each) for each in ("train", "test"))
+    in_training = torch.zeros(p, p, dtype=torch.bool, device=subject.device)
+    in_training[trained[:, 0], trained[:, 2]] = True
+    a, b, wrong = x[:, 0], x[:, 2], subject.model(x).argmax(dim=1) != y
+    kinds = {"mirrored": in_training[b, a], "equal": a == b, "other": ~in_training[b, a] & (a != b)}
+    counts = {kind: int(pairs.sum()) for kind, pairs in kinds.items()}
+    return counts | {f"{kind}_wrong": int(wrong[pairs].sum()) for kind, pairs in kinds.items()}
+
+
+KINDS = {"mirrored": "Mirror image in training", "equal": "a = b", "other": "The others"}
+counted = [*KINDS, *(f"{kind}_wrong" for kind in KINDS)]
+on_quadratic = full.runs("quad", ["weight_decay", "lihr_rand"])
+errors = full.measure(errors_by_kind, on_quadratic, columns=counted)
+
+# %% tags=["hide-input"]
+numbers = errors.loc[errors.status == "measured", ["arm", "seed", "step", "test_acc", *counted]]
+shown = numbers[["arm", "seed", "step"]].set_axis(["Method", "Seed", "Step"], axis="columns")
+for kind, heading in KINDS.items():
+    counts = zip(numbers[f"{kind}_wrong"], numbers[kind], strict=True)
+    shown[heading] = [f"{wrong:.0f} of {pairs:.0f}" for wrong, pairs in counts]
+caption = "Wrong answers among the held-out pairs of a² + ab + b² at full size, at the last step."
+study.table("quadratic_errors", numbers, caption, errors, shown, {"Step": "{:,.0f}"})
+
+# %% [markdown]
+# **The models fail mainly where $a = b$.** Over these runs they miss none of the pairs whose mirror image they have seen, 6% of the others, and 76% of those with $a = b$.
+# So they have learnt more than the mirror, but not the whole rule. There are only 8 to 10 such pairs in a split, and that is about as many errors as 99% allows.
+# A run therefore crosses 99% only if it gets nearly everything else right, and the steps to 95% are the steadier measure on this task.
+# The paper's models reach about 100%, which none of ours does. We have not found what they do differently.
 #
 # ### At reduced size, on all six tasks
 

@@ -171,6 +171,16 @@ def test_each_condition_of_the_gate_stops_a_made_up_claim(made_up, case):
     assert (stopped["sign"], stopped["size"], stopped["ours"]) == (None, None, 10)
 
 
+def test_a_baseline_that_never_gets_there_is_counted_and_not_averaged(made_up):
+    def changes(own):
+        stalls = (own["method"], own["seed"]) == ("weight_decay", 1)
+        return {"steps_to_99": math.nan} if stalls else {}
+
+    assert judge(ON_ADD, made_up("paper", changes))["reason"] == (
+        "Weight decay on add misses 99% in 1 of 3 runs, and the paper's takes 15,000 steps."
+    )
+
+
 @pytest.mark.parametrize(("group", "why"), [("literal", "must guess"), ("lifted", "into training")])
 def test_either_group_forces_the_outcome_out_of_domain(made_up, group, why):
     claim = made_up_claim("text_add", scored="ood_acc")

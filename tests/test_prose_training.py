@@ -3,7 +3,7 @@
 import ast
 from functools import cache
 from itertools import product
-from statistics import fmean
+from statistics import fmean, geometric_mean
 
 import pandas as pd
 import pytest
@@ -138,23 +138,27 @@ def test_figure_2():
     for page in ("01", "02"):
         says(page, f"{config.lr / lihr.RunConfig().lr:.0f} times the paper's learning rate")
     says("01", f"among {len(config.build_task().test_inputs)} held-out pairs")
-    assert [runs("paper", method, "quad").steps.count() for method in methods] == [1, 0, 0]
+    assert [runs("paper", method, "quad").steps.count() for method in methods] == [3, 0, 0]
 
 
 def test_figure_2a_at_full_size():
-    decay = runs("paper", "weight_decay", "quad").iloc[0]
+    decay = runs("paper", "weight_decay", "quad")
     theirs = lihr.paper_table(4).query("task == 'quad' and method == 'weight_decay'").paper.item()
-    task = decay.run.config.build_task()
-    training = set(map(tuple, task.train_inputs.tolist()))
-    mirrored = fmean(tuple(x) in training for x in task.test_inputs[:, [2, 1, 0, 3]].tolist())
-    waiting = decay.run.history.query("4000 <= step <= 15000").test_acc.median()
-    assert waiting == pytest.approx(mirrored, abs=0.005)
+    for run in decay.run:
+        task = run.config.build_task()
+        training = set(map(tuple, task.train_inputs.tolist()))
+        mirrored = fmean(tuple(x) in training for x in task.test_inputs[:, [2, 1, 0, 3]].tolist())
+        waiting = run.history.query("4000 <= step <= 15000").test_acc.median()
+        assert waiting == pytest.approx(mirrored, abs=0.005)
+        assert mirrored == pytest.approx(0.9, abs=0.015)
+    first, second = decay.steps_to_99.dropna()
+    (stalled,) = decay.query("status == 'censored'").itertuples()
     says(
         "01",
-        f"groks at step {decay.steps_to_99:,.0f}, near the paper's {theirs:,.0f}",
-        f"first waits at {mirrored:.0%}",
-        f"fits that set at step {decay.steps_to_fit:,.0f}",
-        f"takes {decay.steps_to_99 / decay.steps_to_fit:.0f} times as long",
+        f"at steps {first:,.0f} and {second:,.0f}, near the paper's {theirs:,.0f}",
+        f"is at {stalled.test_acc:.1%} when its {stalled.steps:,.0f} steps end",
+        f"fits that set by step {decay.steps_to_fit.max():,.0f}",
+        f"takes {geometric_mean(decay.steps_to_95 / decay.steps_to_fit):.1f} times as long",
     )
 
 
@@ -211,7 +215,7 @@ def test_the_quadratic_at_full_size():
     stored = asked[asked.status != "not run"]
     assert set(zip(stored.method, stored.seed, strict=True)) == {
         ("lihr_rand", 0),
-        ("weight_decay", 0),
+        *(("weight_decay", seed) for seed in range(3)),
     }
     ours, decay = (runs("paper", name, "quad").iloc[0] for name in ("lihr_rand", "weight_decay"))
     assert ours.steps_to_99 >= decay.steps_to_99
@@ -222,6 +226,28 @@ def test_the_quadratic_at_full_size():
         f"groks at step {ours.steps_to_99:,.0f}, where the paper has {theirs.lihr_rand:,.0f}",
         f"at step {decay.steps_to_99:,.0f}, where it has {theirs.weight_decay:,.0f}",
         f"95% first, at step {ours.steps_to_95:,.0f} against {decay.steps_to_95:,.0f}",
+    )
+
+
+def test_the_last_percent_on_the_quadratic():
+    errors = published("quadratic_errors")
+    stored = pd.concat(runs("paper", method, "quad") for method in ("weight_decay", "lihr_rand"))
+    stored = stored[stored.status != "not run"]
+    assert stored.steps_to_100.isna().all()
+    # The three kinds cover the held-out pairs, and their errors are those that training recorded.
+    (pairs,) = set(errors.mirrored + errors.equal + errors.other)
+    wrong = errors.mirrored_wrong + errors.equal_wrong + errors.other_wrong
+    assert list(1 - wrong / pairs) == pytest.approx(list(stored.test_acc))
+    held_out = [run.config.build_task().test_inputs for run in stored.run]
+    assert list(errors.equal) == [(x[:, 0] == x[:, 2]).sum() for x in held_out]
+    total = errors.sum(numeric_only=True)
+    assert (total.mirrored_wrong, int(0.01 * pairs)) == (0, 9)
+    says(
+        "02",
+        f"Of the {pairs:.0f} held-out pairs, 99% allows nine",
+        f"{total.other_wrong / total.other:.0%} of the others",
+        f"and {total.equal_wrong / total.equal:.0%} of those",
+        f"only {errors.equal.min():.0f} to {errors.equal.max():.0f} such pairs",
     )
 
 

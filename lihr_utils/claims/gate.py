@@ -45,12 +45,13 @@ def _other_accuracy(runs: pd.DataFrame) -> str | None:
 
 def _other_pace(runs: pd.DataFrame, column: str) -> str | None:
     theirs, _ = tabled(runs["task"].iloc[0], runs["method"].iloc[0], 4)
-    ours, censored = runs[column].fillna(runs["steps"]).mean(), runs[column].isna().any()
-    alike = not censored and theirs / REGIME_FACTOR <= ours <= theirs * REGIME_FACTOR
-    if alike or math.isnan(theirs):
+    ours, goal = runs[column].mean(skipna=False), f"{column.removeprefix('steps_to_')}%"
+    if math.isnan(theirs) or theirs / REGIME_FACTOR <= ours <= theirs * REGIME_FACTOR:
         return None
-    steps = f"{'over ' * int(censored)}{ours:,.0f} steps to {column.removeprefix('steps_to_')}%"
-    return f"{_name(runs)} takes {steps}, and the paper's {theirs:,.0f}."
+    if math.isnan(ours):
+        misses = f"misses {goal} in {runs[column].isna().sum()} of {len(runs)} runs"
+        return f"{_name(runs)} {misses}, and the paper's takes {theirs:,.0f} steps."
+    return f"{_name(runs)} takes {ours:,.0f} steps to {goal}, and the paper's {theirs:,.0f}."
 
 
 def _other_regime(use: Use, full_size: bool) -> str | None:
