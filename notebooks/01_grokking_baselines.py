@@ -257,8 +257,8 @@ alt = "Training and held-out accuracy on the quadratic, with a panel for each me
 study.figure("figure_2ab", draw_each_seed(quadratic), quadratic, alt=alt)
 
 # %% [markdown]
-# At full size we have run weight decay, and neither dropout nor SAM. Two seeds reach 99% at steps 49,700 and 44,800, near the paper's 45,000.
-# The third is at 98.6% when its 80,000 steps end, and [notebook 2](02_lihr_training.ipynb#the-last-percent-on-the-quadratic) shows which answers it misses.
+# At full size we have run weight decay, and neither dropout nor SAM. Seeds 0 and 2 reach 99% at steps 49,700 and 44,800, near the paper's 45,000.
+# Seed 1 is at 98.6% when its 80,000 steps end, and [notebook 2](02_lihr_training.ipynb#the-last-percent-on-the-quadratic) shows which answers it misses.
 # Held-out accuracy first waits near 90%, which is again the share of pairs whose mirror image is in the training set.
 #
 # Every seed fits that set by step 2,900, so it takes 9.6 times as long to reach even 95% as to fit, where the paper has 2.3 for about 100%.

@@ -27,7 +27,8 @@
 # takes 10,612. Random partners do just as well, and a method with weight noise and no partners (NSO) takes fewer steps,
 # though more computing. At a reduced size, the shared label matters only once the partner is 40% of the mix, where it
 # prevents harm. There, LIHR helps on all four basic operations. It falls short on the two quadratics, but those train at 50 times the
-# paper's learning rate. At the paper's own setting, our one run of LIHR on $a^2 + ab + b^2$ does grok, though no sooner than weight decay.
+# paper's learning rate. At the paper's own setting, LIHR on $a^2 + ab + b^2$ reaches 95% in 29% fewer steps than weight decay,
+# but has no clear lead at 99%.
 #
 # **What the paper says** (Zhang, Zhang, Liu and Ré, 2025, §3). On $a + b$, weight decay
 # takes 15,000 steps, and its two variants of LIHR take 6,700 and 5,300. LIHR beats every baseline of
@@ -352,9 +353,10 @@ show(named("table_4", full), steps_of(at_full_size), caption, at_full_size)
 #
 # On both tasks LIHR is steady: its steps vary less from seed to seed than those of weight decay, dropout, SAM, Frob-SAM, NSO or augmentation.
 #
-# On $a^2 + ab + b^2$ we can compare two methods under one seed, which gives no verdict. LIHR-RAND groks at step 52,800, where the paper has 29,000,
-# and weight decay at step 49,700, where it has 45,000. But LIHR-RAND passes 95% first, at step 19,200 against 26,700.
-# Both then creep up to 99%, and neither stays there, so [the step at which they touch it](#the-last-percent-on-the-quadratic) is partly luck.
+# On $a^2 + ab + b^2$ we have run two methods. LIHR-RAND passes 95% first under every seed. It saves 29% of weight decay's steps to there, with an interval
+# from 27% to 31%, where the paper has 36% to about 100%. Both then [creep up to 99%](#the-last-percent-on-the-quadratic), and no run stays there.
+# LIHR-RAND touches it after 61,333 steps on average, where the paper has 29,000. Weight decay touches it sooner under two seeds, and not within 80,000 steps under
+# the other, so at 99% we cannot rank the two.
 #
 # Steps are not the whole cost, since a step may take several *passes* through the model. And not every run stays at 99%
 # for the ten evaluations that we watch it afterwards. The next table shows both for $a + b$.
@@ -384,7 +386,7 @@ study.table("cost", numbers, caption, first, shown.rename_axis("Method"))
 #
 # ### The last percent on the quadratic
 #
-# Why do those runs stall? Of the 941 held-out pairs, 99% allows nine to be wrong. We sort the pairs into three kinds, and count the errors
+# Why is 99% so hard to reach on $a^2 + ab + b^2$? Of the 941 held-out pairs, 99% allows nine to be wrong. We sort the pairs into three kinds, and count the errors
 # in each: those whose mirror image $(b, a)$ is in the training set, those with $a = b$, which are their own mirror image, and the others.
 
 
@@ -415,10 +417,10 @@ caption = "Wrong answers among the held-out pairs of a² + ab + b² at full size
 study.table("quadratic_errors", numbers, caption, errors, shown, {"Step": "{:,.0f}"})
 
 # %% [markdown]
-# **The models fail mainly where $a = b$.** Over these runs they miss none of the pairs whose mirror image they have seen, 6% of the others, and 76% of those with $a = b$.
+# **The models fail mainly where $a = b$.** Over these runs they miss none of the pairs whose mirror image they have seen, 6% of the others, and 79% of those with $a = b$.
 # So they have learnt more than the mirror, but not the whole rule. There are only 8 to 10 such pairs in a split, and that is about as many errors as 99% allows.
 # A run therefore crosses 99% only if it gets nearly everything else right, and the steps to 95% are the steadier measure on this task.
-# The paper's models reach about 100%, which none of ours does. We have not found what they do differently.
+# The paper's models reach about 100%, which none of ours does before we stop it. We have not found what they do differently.
 #
 # ### At reduced size, on all six tasks
 
@@ -730,7 +732,7 @@ study.table(
 # That need not be the only cause. To save time, `small` trains the quadratics at five times its usual rate, where
 # [noise can do harm](09_beyond_the_paper.ipynb). There, LIHR-RAND does not even reach 99% on its training set.
 # So this check takes the usual rate, and its runs enter no other table and no verdict.
-# At the paper's size, our one run of LIHR-RAND does get past this, and [groks](#at-full-size).
+# At the paper's size, LIHR-RAND does get past this, and [groks under all three seeds](#at-full-size).
 #
 # ## Something to try
 #

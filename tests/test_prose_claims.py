@@ -29,7 +29,8 @@ def test_the_abstracts_three_claims_are_not_tested_and_why():
         assert "fit" in row("L1", graphs).stopped_by
     at_full_size = ledger().query("profile == 'paper' and topic == 'training'")
     assert set(at_full_size.query("claim == 'T9'").task) == {"add", "mul"}
-    assert set(at_full_size.task) == {"all", "add", "mul"}
+    assert set(at_full_size.task) == {"all", "add", "mul", "quad"}
+    assert (row("T1", "quad").profile, row("T1", "quad").verdict) == ("paper", "not tested")
 
 
 def test_the_opening_on_steps():

@@ -151,7 +151,7 @@ def test_figure_2a_at_full_size():
         waiting = run.history.query("4000 <= step <= 15000").test_acc.median()
         assert waiting == pytest.approx(mirrored, abs=0.005)
         assert mirrored == pytest.approx(0.9, abs=0.015)
-    first, second = decay.steps_to_99.dropna()
+    first, second = decay.steps_to_99[decay.seed.isin([0, 2])]
     (stalled,) = decay.query("status == 'censored'").itertuples()
     says(
         "01",
@@ -164,7 +164,7 @@ def test_figure_2a_at_full_size():
 
 def test_tables_4_and_1():
     table = published("table_4_paper").dropna(subset="mean_to_99").set_index("method")
-    assert table.task.value_counts().to_dict() == {"add": 9, "mul": 9}
+    assert table.task.value_counts().to_dict() == {"add": 9, "mul": 9, "quad": 1}
     table = table[table.task == "add"]
     assert (table.mean_to_99 - table.paper)[["lihr_rand", "lihr_max"]].abs().max() < 1000
     ours = runs("paper", "lihr_rand")
@@ -213,26 +213,28 @@ def test_the_product_at_full_size():
 def test_the_quadratic_at_full_size():
     asked = pd.concat(runs("paper", method, "quad") for method in load_profile("paper").methods)
     stored = asked[asked.status != "not run"]
-    assert set(zip(stored.method, stored.seed, strict=True)) == {
-        ("lihr_rand", 0),
-        *(("weight_decay", seed) for seed in range(3)),
-    }
-    ours, decay = (runs("paper", name, "quad").iloc[0] for name in ("lihr_rand", "weight_decay"))
-    assert ours.steps_to_99 >= decay.steps_to_99
-    assert [ours.held, decay.held] == [False, False]
+    assert stored.method.value_counts().to_dict() == {"lihr_rand": 3, "weight_decay": 3}
+    ours, decay = (runs("paper", name, "quad") for name in ("lihr_rand", "weight_decay"))
+    to_95, to_99 = (lihr.compare(ours, decay, goal) for goal in (0.95, 0.99))
+    assert (to_95.sooner, to_99.later, decay.steps_to_99.isna().sum()) == (3, 2, 1)
+    assert not stored.held.any()
     theirs = lihr.paper_table(4).query("task == 'quad'").set_index("method").paper
+    claimed = f"where the paper has {1 - theirs.lihr_rand / theirs.weight_decay:.0%} to about 100%"
+    for page in ("02", "README.md"):
+        says(page, f"reaches 95% in {to_95.saving:.0%} fewer steps than weight decay")
+    says("11", f"saves {to_95.saving:.0%} of the steps to 95% accuracy, {claimed}")
     says(
         "02",
-        f"groks at step {ours.steps_to_99:,.0f}, where the paper has {theirs.lihr_rand:,.0f}",
-        f"at step {decay.steps_to_99:,.0f}, where it has {theirs.weight_decay:,.0f}",
-        f"95% first, at step {ours.steps_to_95:,.0f} against {decay.steps_to_95:,.0f}",
+        f"saves {to_95.saving:.0%} of weight decay's steps to there",
+        f"from {to_95.low:.0%} to {to_95.high:.0%}, {claimed}",
+        f"after {ours.steps_to_99.mean(skipna=False):,.0f} steps on average",
+        f"on average, where the paper has {theirs.lihr_rand:,.0f}",
     )
 
 
 def test_the_last_percent_on_the_quadratic():
     errors = published("quadratic_errors")
     stored = pd.concat(runs("paper", method, "quad") for method in ("weight_decay", "lihr_rand"))
-    stored = stored[stored.status != "not run"]
     assert stored.steps_to_100.isna().all()
     # The three kinds cover the held-out pairs, and their errors are those that training recorded.
     (pairs,) = set(errors.mirrored + errors.equal + errors.other)
