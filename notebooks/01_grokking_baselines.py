@@ -261,7 +261,8 @@ study.figure("figure_2ab", draw_each_seed(quadratic), quadratic, alt=alt)
 # Seed 1 is at 98.6% when its 80,000 steps end, and [notebook 2](02_lihr_training.ipynb#the-last-percent-on-the-quadratic) shows which answers it misses.
 # Held-out accuracy first waits near 90%, which is again the share of pairs whose mirror image is in the training set.
 #
-# Every seed fits that set by step 2,900, so it takes 9.6 times as long to reach even 95% as to fit, where the paper has 2.3 for about 100%.
+# Weight decay fits that set by step 2,900 under every seed, and on average takes 9.6 times as long to reach even 95% on the held-out pairs. The paper's model
+# takes only 2.3 times as long to generalise fully.
 # We have not found why. The paper does not say when it counts a model as having fitted, and its model may be slower to fit than ours.
 #
 # At reduced size the task trains at 50 times the paper's learning rate, to save

@@ -354,7 +354,7 @@ show(named("table_4", full), steps_of(at_full_size), caption, at_full_size)
 # On both tasks LIHR is steady: its steps vary less from seed to seed than those of weight decay, dropout, SAM, Frob-SAM, NSO or augmentation.
 #
 # On $a^2 + ab + b^2$ we have run two methods. LIHR-RAND passes 95% first under every seed. It saves 29% of weight decay's steps to there, with an interval
-# from 27% to 31%, where the paper has 36% to about 100%. Both then [creep up to 99%](#the-last-percent-on-the-quadratic), and no run stays there.
+# from 27% to 31%, where the paper has a saving of 36%, counted at full accuracy. Our two methods then [creep up to 99%](#the-last-percent-on-the-quadratic), and no run stays there.
 # LIHR-RAND touches it after 61,333 steps on average, where the paper has 29,000. Weight decay touches it sooner under two seeds, and not within 80,000 steps under
 # the other, so at 99% we cannot rank the two.
 #
@@ -418,7 +418,7 @@ study.table("quadratic_errors", numbers, caption, errors, shown, {"Step": "{:,.0
 
 # %% [markdown]
 # **The models fail mainly where $a = b$.** Over these runs they miss none of the pairs whose mirror image they have seen, 6% of the others, and 79% of those with $a = b$.
-# So they have learnt more than the mirror, but not the whole rule. There are only 8 to 10 such pairs in a split, and that is about as many errors as 99% allows.
+# So they have learnt more than the mirror, but not the whole rule. There are only 8 to 10 held-out pairs with $a = b$ in a split, and that is about as many errors as 99% allows.
 # A run therefore crosses 99% only if it gets nearly everything else right, and the steps to 95% are the steadier measure on this task.
 # The paper's models reach about 100%, which none of ours does before we stop it. We have not found what they do differently.
 #

@@ -17,8 +17,8 @@
 # # 11. Does the paper hold?
 #
 # In part, as far as we can test it. LIHR does shorten grokking: on $a + b$ at the paper's size, it saves 40% of the steps
-# of plain weight decay, where the paper has 55%. On $a^2 + ab + b^2$ it saves 29% of the steps to 95% accuracy, where the paper has 36%
-# to about 100%, but at our usual 99% the runs give no verdict. The abstract of Zhang, Zhang, Liu and Ré (2025) makes three larger claims.
+# of plain weight decay, where the paper has 55%. On $a^2 + ab + b^2$ it saves 29% of the steps to 95% accuracy, where the paper has a saving of 36%,
+# counted at full accuracy. At our usual 99%, those runs give no verdict. The abstract of Zhang, Zhang, Liu and Ré (2025) makes three larger claims.
 #
 # **Over 60% fewer steps than the other remedies: not tested.** That is a mean over three tasks, and at the paper's size we have not run
 # LIHR-MAX on the third, $a^2 + ab + b^2$. On $a + b$, LIHR-MAX saves 51% of the steps of SAM (sharpness-aware minimisation), and on $a \times b$ it saves 53%,

@@ -219,7 +219,8 @@ def test_the_quadratic_at_full_size():
     assert (to_95.sooner, to_99.later, decay.steps_to_99.isna().sum()) == (3, 2, 1)
     assert not stored.held.any()
     theirs = lihr.paper_table(4).query("task == 'quad'").set_index("method").paper
-    claimed = f"where the paper has {1 - theirs.lihr_rand / theirs.weight_decay:.0%} to about 100%"
+    saving = 1 - theirs.lihr_rand / theirs.weight_decay
+    claimed = f"where the paper has a saving of {saving:.0%}, counted at full accuracy"
     for page in ("02", "README.md"):
         says(page, f"reaches 95% in {to_95.saving:.0%} fewer steps than weight decay")
     says("11", f"saves {to_95.saving:.0%} of the steps to 95% accuracy, {claimed}")
@@ -249,7 +250,7 @@ def test_the_last_percent_on_the_quadratic():
         f"Of the {pairs:.0f} held-out pairs, 99% allows nine",
         f"{total.other_wrong / total.other:.0%} of the others",
         f"and {total.equal_wrong / total.equal:.0%} of those",
-        f"only {errors.equal.min():.0f} to {errors.equal.max():.0f} such pairs",
+        f"only {errors.equal.min():.0f} to {errors.equal.max():.0f} held-out pairs with",
     )
 
 

@@ -1,6 +1,6 @@
 """The gate: whether the runs behind a finding can test the claim at all.
 
-Each condition returns what is wrong with one arm on one task, or None.
+Each condition returns what is wrong with the runs that it is given, or None.
 """
 
 import math
