@@ -28,8 +28,8 @@
 # Two others change little, and two are slower.
 #
 # **What the paper says** (Zhang, Zhang, Liu and Ré, 2025, §2.2). On $a^2 + ab + b^2$, strong weight
-# decay brings generalisation about, but after 2.3 times the steps that memorising takes, and
-# with unstable curves. Dropout steadies them and saves 8% of the steps. Sharpness-aware minimisation
+# decay brings generalisation about, but it takes "2.3× relatively more" steps than memorising does, and
+# the curves are unstable. Dropout steadies them and saves 8% of the steps. Sharpness-aware minimisation
 # (SAM) steadies them too, and needs more steps.
 
 # %% tags=["parameters"]
@@ -125,7 +125,8 @@ def draw_each_seed(runs: pd.DataFrame) -> plt.Figure:
     for panels, ((scale, arm), own) in zip(grid, rows, strict=False):
         for ax, run in zip(panels, own.itertuples(), strict=False):
             curve = run.run.history
-            ax.axvspan(run.steps_to_fit, run.steps_to_99, color="#FBEFD0", label="the delay")
+            end = run.steps_to_99 if pd.notna(run.steps_to_99) else run.steps
+            ax.axvspan(run.steps_to_fit, end, color="#FBEFD0", label="the delay")
             ax.plot(curve.step, curve.train_acc, color="silver", lw=2.5, label="training")
             ax.plot(curve.step, curve.test_acc, color="#0077BB", lw=1.1, label="held out")
             ax.set(title=f"{arm}, {scale} size, seed {run.seed}", ylim=(0, 1.03))
@@ -142,7 +143,7 @@ study.figure("grokking", draw_each_seed(plain), plain, alt=alt)
 
 # %% [markdown]
 # The grey line is the accuracy on the training half, and the blue one that on the held-out half. The band
-# runs from where the first reaches 99% to where the second does. At full size it is 8,200 steps long on average.
+# runs from where the first reaches 99% to where the second does, or else to the end. At full size it is 8,200 steps long on average.
 # The sudden dips are the instability that the paper describes.
 #
 # **Why does the blue line wait at 50%?** The model learns early that $a + b = b + a$. So it gets a held-out
@@ -257,13 +258,15 @@ alt = "Training and held-out accuracy on the quadratic, with a panel for each me
 study.figure("figure_2ab", draw_each_seed(quadratic), quadratic, alt=alt)
 
 # %% [markdown]
-# At full size we have run weight decay, and neither dropout nor SAM. Seeds 0 and 2 reach 99% at steps 49,700 and 44,800, near the paper's 45,000.
+# At full size we have run weight decay, and neither dropout nor SAM. Seeds 0 and 2 touch 99% at steps 49,700 and 44,800, and fall back.
+# The paper's models reach about 100% at step 45,000.
 # Seed 1 is at 98.6% when its 80,000 steps end, and [notebook 2](02_lihr_training.ipynb#the-last-percent-on-the-quadratic) shows which answers it misses.
 # Held-out accuracy first waits near 90%, which is again the share of pairs whose mirror image is in the training set.
 #
 # Weight decay fits that set by step 2,900 under every seed, and on average takes 9.6 times as long to reach even 95% on the held-out pairs. The paper's model
-# takes only 2.3 times as long to generalise fully.
-# We have not found why. The paper does not say when it counts a model as having fitted, and its model may be slower to fit than ours.
+# takes only 2.3 times as long to generalise fully, or 3.3 times if "more" is meant literally. Much depends on when a model counts as having fitted, which the
+# paper's text leaves open, and our copy of it lacks the figures. Our training accuracy keeps dipping below 99%, for the last time at steps 12,400 to 18,400.
+# Counted from there, seeds 0 and 2 take 3.1 and 3.6 times as long to touch 99% on the held-out pairs. We chose that count after seeing the curves, so it is only a possible explanation.
 #
 # At reduced size the task trains at 50 times the paper's learning rate, to save
 # time, so those panels are no test of the paper. They do show its picture of instability: weight decay keeps falling

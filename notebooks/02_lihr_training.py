@@ -27,8 +27,8 @@
 # takes 10,612. Random partners do just as well, and a method with weight noise and no partners (NSO) takes fewer steps,
 # though more computing. At a reduced size, the shared label matters only once the partner is 40% of the mix, where it
 # prevents harm. There, LIHR helps on all four basic operations. It falls short on the two quadratics, but those train at 50 times the
-# paper's learning rate. At the paper's own setting, LIHR on $a^2 + ab + b^2$ reaches 95% in 29% fewer steps than weight decay,
-# but has no clear lead at 99%.
+# paper's learning rate. At the paper's own setting, over three seeds, LIHR on $a^2 + ab + b^2$ reaches 95% in 29% fewer steps than weight decay,
+# but has no clear lead from 97% on.
 #
 # **What the paper says** (Zhang, Zhang, Liu and Ré, 2025, §3). On $a + b$, weight decay
 # takes 15,000 steps, and its two variants of LIHR take 6,700 and 5,300. LIHR beats every baseline of
@@ -319,7 +319,8 @@ def draw_steps(runs: pd.DataFrame, by: list[str], paper: pd.DataFrame | None = N
         if legend := ax.get_legend():
             keys |= {key.get_label(): key for key in legend.legend_handles}
             legend.remove()
-    figure.legend(keys.values(), keys.keys(), loc="outside upper center", ncols=5)
+    labels = [label.replace("the paper", "the paper, to 100%") for label in keys]
+    figure.legend(keys.values(), labels, loc="outside upper center", ncols=5)
     return figure
 
 
@@ -386,8 +387,51 @@ study.table("cost", numbers, caption, first, shown.rename_axis("Method"))
 #
 # ### The last percent on the quadratic
 #
-# Why is 99% so hard to reach on $a^2 + ab + b^2$? Of the 941 held-out pairs, 99% allows nine to be wrong. We sort the pairs into three kinds, and count the errors
-# in each: those whose mirror image $(b, a)$ is in the training set, those with $a = b$, which are their own mirror image, and the others.
+# On $a^2 + ab + b^2$, a model gets about 90% of the held-out pairs right just by knowing that $(a, b)$ and its *mirror image* $(b, a)$ have one answer.
+# All that it learns of the rule lies in the last tenth, so we draw the share of wrong answers, on a log scale.
+
+# %% tags=["plan"]
+on_quadratic = full.runs("quad", ["weight_decay", "nso", "lihr_rand"])
+
+# %%
+figure, (panels,) = plt.subplots(
+    1, on_quadratic.seed.nunique(), figsize=(10, 3.4), squeeze=False,
+    sharex=True, sharey=True, layout="constrained",
+)  # fmt: skip
+for ax, (seed, runs) in zip(panels, on_quadratic.groupby("seed"), strict=True):
+    for run in runs.itertuples():
+        curve, colour = run.run.history, study.palette[run.arm]
+        ax.plot(curve.step, 1 - curve.test_acc, color=colour, lw=0.8, label=run.arm)
+    ax.set(title=f"seed {seed}", xlabel="steps", yscale="log", ylim=(0.005, 0.25))
+    ax.locator_params("x", nbins=4)
+    ax.xaxis.set_major_formatter("{x:,.0f}")
+    ax.grid(axis="y")
+ax.set_yticks([0.01, 0.02, 0.05, 0.1, 0.2], ["1%", "2%", "5%", "10%", "20%"])
+panels[0].set_ylabel("held-out pairs that are wrong")
+figure.legend(handles=list(ax.lines), loc="outside upper center", ncols=3)
+alt = "Held-out errors on the quadratic wait near 10%, and then fall slowly towards 1%."
+study.figure("quadratic_curves", figure, on_quadratic, alt=alt)
+
+# %% tags=["hide-input"]
+ours = on_quadratic[on_quadratic.method == "lihr_rand"]
+saved = pd.DataFrame(
+    {"rival": rival, "accuracy": goal, **asdict(lihr.compare(ours, runs, goal))}
+    for rival, runs in on_quadratic.drop(ours.index).groupby("arm", sort=False)
+    for goal in (0.95, 0.96, 0.97, 0.98, 0.99)
+)
+shown = saved.pivot_table("text", "accuracy", "rival", "first", sort=False)
+shown = shown.rename(index="{:.0%}".format).rename_axis("Held-out accuracy")
+caption = (
+    "The share of each rival's steps that LIHR-RAND saves on a² + ab + b², with its 95% interval."
+)
+study.table("quadratic_savings", saved, caption, on_quadratic, shown)
+
+# %% [markdown]
+# **Weight decay waits at the mirror's 10% and LIHR-RAND does not, but weight decay catches up.** LIHR-RAND saves 29% of weight decay's steps to 95%, but only 1% of those to 98%.
+# We count the first step that reaches a level, which favours a curve that jumps about as weight decay's does.
+#
+# Why is 99% so hard to reach? Of the 941 held-out pairs, 99% allows nine to be wrong. We sort the pairs into three kinds, and count the errors
+# in each: those whose mirror image is in the training set, those with $a = b$, which are their own mirror image, and the others.
 
 
 # %% tags=["plan"]
@@ -404,7 +448,6 @@ def errors_by_kind(subject: lihr.Subject) -> dict[str, int]:
 
 KINDS = {"mirrored": "Mirror image in training", "equal": "a = b", "other": "The others"}
 counted = [*KINDS, *(f"{kind}_wrong" for kind in KINDS)]
-on_quadratic = full.runs("quad", ["weight_decay", "lihr_rand"])
 errors = full.measure(errors_by_kind, on_quadratic, columns=counted)
 
 # %% tags=["hide-input"]
@@ -417,10 +460,15 @@ caption = "Wrong answers among the held-out pairs of a² + ab + b² at full size
 study.table("quadratic_errors", numbers, caption, errors, shown, {"Step": "{:,.0f}"})
 
 # %% [markdown]
-# **The models fail mainly where $a = b$.** Over these runs they miss none of the pairs whose mirror image they have seen, 6% of the others, and 79% of those with $a = b$.
-# So they have learnt more than the mirror, but not the whole rule. There are only 8 to 10 held-out pairs with $a = b$ in a split, and that is about as many errors as 99% allows.
-# A run therefore crosses 99% only if it gets nearly everything else right, and the steps to 95% are the steadier measure on this task.
-# The paper's models reach about 100%, which none of ours does before we stop it. We have not found what they do differently.
+# **Pairs with $a = b$ are 1% of the held-out set, and give over half of the errors.** A split has only 8 to 10 held-out pairs with $a = b$, and each run misses 6 to 9 of them,
+# which is about all that 99% allows. The runs miss no pair whose mirror image they have seen, and 6% of the others.
+# So they have learnt more than the mirror, but not the whole rule.
+#
+# The paper's models reach about 100%, which none of ours does. We have not found the cause, and three possible ones are open.
+#
+# - We stop a run 1,000 steps after it first touches 99%, when its errors may still be falling.
+# - The paper may score all pairs, trained or not, as [its language models seem to](06_language_models.ipynb). Scored so, every run here ends above 99.8%.
+# - Its LIHR may take partners from the whole orbit, and so meet the held-out pairs with $a = b$ in training.
 #
 # ### At reduced size, on all six tasks
 
@@ -452,7 +500,7 @@ show(named("table_4", reduced), steps, caption, at_reduced_size, shown.rename_ax
 # %% [markdown]
 # An open triangle is a run that had not grokked when its budget ended. On the four basic operations, LIHR-RAND beats
 # weight decay under every seed. On the quadratics it never reaches even 95%, which weight decay always does.
-# [A later section](#why-lihr-falls-short-on-our-quadratic) asks why.
+# [A later section](#why-lihr-falls-short-on-the-reduced-quadratic) asks why.
 #
 # The paper's Table 1 divides each method's steps by those of LIHR-MAX, which lets us set both sizes beside it.
 
@@ -681,7 +729,7 @@ show("mixup", steps_of(mixing), "LIHR-RAND beside mixup.", mixing)
 # At reduced size LIHR saves 18% of mixup's steps on $a + b$, and 23% on $a \times b$. Much of that is the last few answers: to 95% on $a + b$,
 # the two are level. On the quadratic neither reaches 99%, and only mixup reaches 95%.
 #
-# ## Why LIHR falls short on our quadratic
+# ## Why LIHR falls short on the reduced quadratic
 #
 # The group of $a^2 + ab + b^2$ contains $(a, b) \mapsto (-a, -b)$. The cheapest way to be indifferent to a
 # mix with that partner is to give $a$ and $-a$ one embedding. But the model is then blind to the sign of
@@ -732,7 +780,7 @@ study.table(
 # That need not be the only cause. To save time, `small` trains the quadratics at five times its usual rate, where
 # [noise can do harm](09_beyond_the_paper.ipynb). There, LIHR-RAND does not even reach 99% on its training set.
 # So this check takes the usual rate, and its runs enter no other table and no verdict.
-# At the paper's size, LIHR-RAND does get past this, and [groks under all three seeds](#at-full-size).
+# At the paper's size, LIHR-RAND fits its training set and [touches 99% under all three seeds](#at-full-size). We have not made this check there.
 #
 # ## Something to try
 #

@@ -18,7 +18,8 @@
 #
 # In part, as far as we can test it. LIHR does shorten grokking: on $a + b$ at the paper's size, it saves 40% of the steps
 # of plain weight decay, where the paper has 55%. On $a^2 + ab + b^2$ it saves 29% of the steps to 95% accuracy, where the paper has a saving of 36%,
-# counted at full accuracy. At our usual 99%, those runs give no verdict. The abstract of Zhang, Zhang, Liu and Ré (2025) makes three larger claims.
+# counted at full accuracy. But our three seeds show [no clear lead from 97% on](02_lihr_training.ipynb#the-last-percent-on-the-quadratic), and at our usual 99% they give no verdict.
+# The abstract of Zhang, Zhang, Liu and Ré (2025) makes three larger claims.
 #
 # **Over 60% fewer steps than the other remedies: not tested.** That is a mean over three tasks, and at the paper's size we have not run
 # LIHR-MAX on the third, $a^2 + ab + b^2$. On $a + b$, LIHR-MAX saves 51% of the steps of SAM (sharpness-aware minimisation), and on $a \times b$ it saves 53%,
@@ -259,7 +260,9 @@ alone = alone[alone["claim"].isin(training.query("profile != 'paper'")["claim"])
 def tasks_alone(claim: str) -> str:
     own = alone[alone["claim"] == claim]
     saves = " and ".join(f"{row.text} on {TITLES[row.task]}" for row in own.itertuples())
-    return f"At the paper's size, it saves {saves}. " if saves else ""
+    return f"At the paper's size, it saves {saves}. The rest is about the reduced runs. " * bool(
+        saves
+    )
 
 
 training = training.assign(tasks_alone=training["claim"].map(tasks_alone))

@@ -31,6 +31,7 @@ def test_the_abstracts_three_claims_are_not_tested_and_why():
     assert set(at_full_size.query("claim == 'T9'").task) == {"add", "mul"}
     assert set(at_full_size.task) == {"all", "add", "mul", "quad"}
     assert (row("T1", "quad").profile, row("T1", "quad").verdict) == ("paper", "not tested")
+    assert row("T1").quantity == f"{row('T1', 'quad').quantity}, on a + b"
 
 
 def test_the_opening_on_steps():
@@ -165,5 +166,6 @@ def test_a_mean_that_lacks_a_task_gives_the_others_at_the_papers_size():
     table = published("claims_training").set_index("claim")
     for claim in ("T9", "T10"):
         each = f"{row(claim, 'add').text} on a + b and {row(claim, 'mul').text} on a × b."
-        assert table.tasks_alone[claim].strip() == f"At the paper's size, it saves {each}"
+        rest = "The rest is about the reduced runs."
+        assert table.tasks_alone[claim].strip() == f"At the paper's size, it saves {each} {rest}"
     assert "just to fit" in table.reason["T21"]

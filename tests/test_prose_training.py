@@ -155,10 +155,18 @@ def test_figure_2a_at_full_size():
     (stalled,) = decay.query("status == 'censored'").itertuples()
     says(
         "01",
-        f"at steps {first:,.0f} and {second:,.0f}, near the paper's {theirs:,.0f}",
+        f"at steps {first:,.0f} and {second:,.0f}, and fall back",
+        f"reach about 100% at step {theirs:,.0f}",
         f"is at {stalled.test_acc:.1%} when its {stalled.steps:,.0f} steps end",
         f"fits that set by step {decay.steps_to_fit.max():,.0f}",
         f"takes {geometric_mean(decay.steps_to_95 / decay.steps_to_fit):.1f} times as long",
+    )
+    last_dip = decay.run.map(lambda run: run.history.query("train_acc < 0.99").step.max())
+    first, second = (decay.steps_to_99 / last_dip)[decay.seed.isin([0, 2])]
+    says(
+        "01",
+        f"for the last time at steps {last_dip.min():,.0f} to {last_dip.max():,.0f}",
+        f"seeds 0 and 2 take {first:.1f} and {second:.1f} times as long",
     )
 
 
@@ -223,6 +231,16 @@ def test_the_quadratic_at_full_size():
     claimed = f"where the paper has a saving of {saving:.0%}, counted at full accuracy"
     for page in ("02", "README.md"):
         says(page, f"reaches 95% in {to_95.saving:.0%} fewer steps than weight decay")
+    to_98 = lihr.compare(ours, decay, 0.98)
+    clear = [goal for goal in (95, 96, 97, 98, 99) if lihr.compare(ours, decay, goal / 100).low > 0]
+    assert clear == [95, 96]
+    for page in ("02", "11", "README.md"):
+        says(page, "no clear lead from 97% on")
+    says(
+        "02",
+        f"{to_95.saving:.0%} of weight decay's steps to 95%",
+        f"but only {to_98.saving:.0%} of those to 98%",
+    )
     says("11", f"saves {to_95.saving:.0%} of the steps to 95% accuracy, {claimed}")
     says(
         "02",
@@ -245,11 +263,15 @@ def test_the_last_percent_on_the_quadratic():
     assert list(errors.equal) == [(x[:, 0] == x[:, 2]).sum() for x in held_out]
     total = errors.sum(numeric_only=True)
     assert (total.mirrored_wrong, int(0.01 * pairs)) == (0, 9)
+    assert total.equal_wrong > total.other_wrong
+    share = pairs / stored.p.iloc[0] ** 2
+    assert (share * stored.test_acc + (1 - share) * stored.train_acc).min() > 0.998
     says(
         "02",
         f"Of the {pairs:.0f} held-out pairs, 99% allows nine",
         f"{total.other_wrong / total.other:.0%} of the others",
-        f"and {total.equal_wrong / total.equal:.0%} of those",
+        f"are {total.equal / (pairs * len(errors)):.0%} of the held-out set",
+        f"each run misses {errors.equal_wrong.min():.0f} to {errors.equal_wrong.max():.0f} of them",
         f"only {errors.equal.min():.0f} to {errors.equal.max():.0f} held-out pairs with",
     )
 

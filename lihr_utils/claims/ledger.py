@@ -121,7 +121,7 @@ def rows(claim: Claim, sizes: list[Evidence], readings: bool) -> Iterator[dict[s
         ways = own.readings if own is claim else {AS_CLAIMED: {}, **own.readings}
         for reading, arguments in ways.items():
             for row in _at_each_size(own, sizes, **arguments):
-                yield about | row | {"task": task, "reading": reading}
+                yield about | row | {"quantity": own.quantity, "task": task, "reading": reading}
 
 
 def ledger(study: Study, readings: bool = False) -> pd.DataFrame:

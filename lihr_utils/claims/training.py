@@ -176,8 +176,9 @@ def claims() -> list[Claim]:
 
     def on_add(name: str, quantity: str, says: str, one: Arm, other: Arm) -> Claim:
         tasks = ["add"] if one.changes or other.changes else MAIN  # Table 1 has no controls
-        own = {t: _saves(name, f"{quantity}, on a + b", says, [(t, one, other)]) for t in tasks}
-        return replace(own["add"], by_task=own if len(own) > 1 else {})
+        own = {t: _saves(name, quantity, says, [(t, one, other)]) for t in tasks}
+        by_task = own if len(own) > 1 else {}
+        return replace(own["add"], quantity=f"{quantity}, on a + b", by_task=by_task)
 
     def on_quad(name: str, quantity: str, says: str, one: Arm, test: Band | None = None) -> Claim:
         quantity = f"{quantity} against weight decay, on a² + ab + b²"
