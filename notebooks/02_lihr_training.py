@@ -27,8 +27,8 @@
 # takes 10,612. Random partners do just as well, and a method with weight noise and no partners (NSO) takes fewer steps,
 # though more computing. At a reduced size, the shared label matters only once the partner is 40% of the mix, where it
 # prevents harm. There, LIHR helps on all four basic operations. It falls short on the two quadratics, but those train at 50 times the
-# paper's learning rate. At the paper's own setting, over three seeds, LIHR on $a^2 + ab + b^2$ reaches 95% in 29% fewer steps than weight decay,
-# but has no clear lead from 97% on.
+# paper's learning rate. At the paper's own setting, over three seeds, LIHR on $a^2 + ab + b^2$ reaches 95% in 29% fewer steps than weight decay
+# and 37% fewer than NSO. By 98% it has no clear lead over either.
 #
 # **What the paper says** (Zhang, Zhang, Liu and Ré, 2025, §3). On $a + b$, weight decay
 # takes 15,000 steps, and its two variants of LIHR take 6,700 and 5,300. LIHR beats every baseline of
@@ -354,10 +354,11 @@ show(named("table_4", full), steps_of(at_full_size), caption, at_full_size)
 #
 # On both tasks LIHR is steady: its steps vary less from seed to seed than those of weight decay, dropout, SAM, Frob-SAM, NSO or augmentation.
 #
-# On $a^2 + ab + b^2$ we have run two methods. LIHR-RAND passes 95% first under every seed. It saves 29% of weight decay's steps to there, with an interval
-# from 27% to 31%, where the paper has a saving of 36%, counted at full accuracy. Our two methods then [creep up to 99%](#the-last-percent-on-the-quadratic), and no run stays there.
-# LIHR-RAND touches it after 61,333 steps on average, where the paper has 29,000. Weight decay touches it sooner under two seeds, and not within 80,000 steps under
-# the other, so at 99% we cannot rank the two.
+# On $a^2 + ab + b^2$ we have run three methods. LIHR-RAND passes 95% first under every seed. It saves 29% of weight decay's steps to there, with an interval
+# from 27% to 31%, where the paper has a saving of 36%, counted at full accuracy. It saves 37% of NSO's, from 6% to 57%, where the paper has 46%.
+# All three methods then [creep up to 99%](#the-last-percent-on-the-quadratic), and no run stays there.
+# NSO touches it after 58,833 steps on average, and the paper's NSO needs 54,000 to reach 100%. LIHR-RAND touches it after 61,333 steps on average, where the paper has 29,000.
+# Weight decay touches it first under two seeds, and not within 80,000 steps under the other, so at 99% we cannot rank the three.
 #
 # Steps are not the whole cost, since a step may take several *passes* through the model. And not every run stays at 99%
 # for the ten evaluations that we watch it afterwards. The next table shows both for $a + b$.
@@ -427,8 +428,11 @@ caption = (
 study.table("quadratic_savings", saved, caption, on_quadratic, shown)
 
 # %% [markdown]
-# **Weight decay waits at the mirror's 10% and LIHR-RAND does not, but weight decay catches up.** LIHR-RAND saves 29% of weight decay's steps to 95%, but only 1% of those to 98%.
+# **Weight decay and NSO wait near the mirror's 10%. LIHR-RAND does not, but they catch up.** Its lead is clear up to 96% over weight decay, and up to 97% over NSO.
 # We count the first step that reaches a level, which favours a curve that jumps about as weight decay's does.
+#
+# NSO has the noise without the partners, and these seeds cannot tell it from weight decay. So on this task, unlike on $a + b$, the early lead seems to come from the partners.
+# We have not run random partners here, so we cannot say whether it needs their shared label.
 #
 # Why is 99% so hard to reach? Of the 941 held-out pairs, 99% allows nine to be wrong. We sort the pairs into three kinds, and count the errors
 # in each: those whose mirror image is in the training set, those with $a = b$, which are their own mirror image, and the others.
@@ -460,7 +464,7 @@ caption = "Wrong answers among the held-out pairs of a² + ab + b² at full size
 study.table("quadratic_errors", numbers, caption, errors, shown, {"Step": "{:,.0f}"})
 
 # %% [markdown]
-# **Pairs with $a = b$ are 1% of the held-out set, and give over half of the errors.** A split has only 8 to 10 held-out pairs with $a = b$, and each run misses 6 to 9 of them,
+# **Pairs with $a = b$ are 1% of the held-out set, and give over half of the errors.** A split has only 8 to 10 held-out pairs with $a = b$, and all runs but one miss 6 to 9 of them,
 # which is about all that 99% allows. The runs miss no pair whose mirror image they have seen, and 6% of the others.
 # So they have learnt more than the mirror, but not the whole rule.
 #

@@ -172,7 +172,7 @@ def test_figure_2a_at_full_size():
 
 def test_tables_4_and_1():
     table = published("table_4_paper").dropna(subset="mean_to_99").set_index("method")
-    assert table.task.value_counts().to_dict() == {"add": 9, "mul": 9, "quad": 1}
+    assert table.task.value_counts().to_dict() == {"add": 9, "mul": 9, "quad": 2}
     table = table[table.task == "add"]
     assert (table.mean_to_99 - table.paper)[["lihr_rand", "lihr_max"]].abs().max() < 1000
     ours = runs("paper", "lihr_rand")
@@ -221,7 +221,7 @@ def test_the_product_at_full_size():
 def test_the_quadratic_at_full_size():
     asked = pd.concat(runs("paper", method, "quad") for method in load_profile("paper").methods)
     stored = asked[asked.status != "not run"]
-    assert stored.method.value_counts().to_dict() == {"lihr_rand": 3, "weight_decay": 3}
+    assert stored.method.value_counts().to_dict() == {"lihr_rand": 3, "nso": 3, "weight_decay": 3}
     ours, decay = (runs("paper", name, "quad") for name in ("lihr_rand", "weight_decay"))
     to_95, to_99 = (lihr.compare(ours, decay, goal) for goal in (0.95, 0.99))
     assert (to_95.sooner, to_99.later, decay.steps_to_99.isna().sum()) == (3, 2, 1)
@@ -231,16 +231,6 @@ def test_the_quadratic_at_full_size():
     claimed = f"where the paper has a saving of {saving:.0%}, counted at full accuracy"
     for page in ("02", "README.md"):
         says(page, f"reaches 95% in {to_95.saving:.0%} fewer steps than weight decay")
-    to_98 = lihr.compare(ours, decay, 0.98)
-    clear = [goal for goal in (95, 96, 97, 98, 99) if lihr.compare(ours, decay, goal / 100).low > 0]
-    assert clear == [95, 96]
-    for page in ("02", "11", "README.md"):
-        says(page, "no clear lead from 97% on")
-    says(
-        "02",
-        f"{to_95.saving:.0%} of weight decay's steps to 95%",
-        f"but only {to_98.saving:.0%} of those to 98%",
-    )
     says("11", f"saves {to_95.saving:.0%} of the steps to 95% accuracy, {claimed}")
     says(
         "02",
@@ -251,9 +241,39 @@ def test_the_quadratic_at_full_size():
     )
 
 
+def test_how_far_the_lead_on_the_quadratic_lasts():
+    saved = published("quadratic_savings").set_index(["rival", "accuracy"])
+    clear = saved[saved.low > 0].reset_index().groupby("rival").accuracy.agg(list)
+    assert clear.to_dict() == {"NSO": [0.95, 0.96, 0.97], "Weight decay": [0.95, 0.96]}
+    ours, nso, decay = (runs("paper", m, "quad") for m in ("lihr_rand", "nso", "weight_decay"))
+    for goal in (0.95, 0.96, 0.97, 0.98):
+        noise = lihr.compare(nso, decay, goal)
+        assert noise.low < 0 < noise.high
+    assert lihr.compare(nso, decay).later == 2
+    to_95, to_99 = (lihr.compare(ours, nso, goal) for goal in (0.95, 0.99))
+    assert to_95.sooner == 3
+    theirs = lihr.paper_table(4).query("task == 'quad'").set_index("method").paper
+    claimed = f"the paper has {1 - theirs.lihr_rand / theirs.nso:.0%}"
+    for page in ("02", "README.md"):
+        says(page, f"and {to_95.saving:.0%} fewer than", "By 98% it has no clear lead over either")
+    says(
+        "02",
+        f"{to_95.saving:.0%} of NSO's, from {to_95.low:.0%} to {to_95.high:.0%}, where {claimed}",
+        f"after {nso.steps_to_99.mean(skipna=False):,.0f} steps on average",
+        f"the paper's NSO needs {theirs.nso:,.0f}",
+    )
+    says(
+        "11",
+        f"saves {to_95.saving:.0%} of NSO's steps to 95%",
+        f"from {to_95.low:.0%} to {to_95.high:.0%}, and {claimed}",
+        f"saves {to_99.saving:.0%}, from {to_99.low:.0%} to {to_99.high:.0%}",
+    )
+
+
 def test_the_last_percent_on_the_quadratic():
     errors = published("quadratic_errors")
-    stored = pd.concat(runs("paper", method, "quad") for method in ("weight_decay", "lihr_rand"))
+    stored = pd.concat(runs("paper", m, "quad") for m in ("weight_decay", "nso", "lihr_rand"))
+    _, fewest, *_, most = sorted(errors.equal_wrong)
     assert stored.steps_to_100.isna().all()
     # The three kinds cover the held-out pairs, and their errors are those that training recorded.
     (pairs,) = set(errors.mirrored + errors.equal + errors.other)
@@ -271,7 +291,7 @@ def test_the_last_percent_on_the_quadratic():
         f"Of the {pairs:.0f} held-out pairs, 99% allows nine",
         f"{total.other_wrong / total.other:.0%} of the others",
         f"are {total.equal / (pairs * len(errors)):.0%} of the held-out set",
-        f"each run misses {errors.equal_wrong.min():.0f} to {errors.equal_wrong.max():.0f} of them",
+        f"all runs but one miss {fewest:.0f} to {most:.0f} of them",
         f"only {errors.equal.min():.0f} to {errors.equal.max():.0f} held-out pairs with",
     )
 
