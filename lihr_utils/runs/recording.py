@@ -63,7 +63,9 @@ class TrainingJob:
             return False
         with lock, training_numerics(self.threads, device):
             if self.lacking():
-                training = StoredTraining(self.store, self.config, device, report)
+                # PyTorch imports more of itself here, and Python may drop a Ctrl-C in an import.
+                with saving_at_interrupt(lambda: None):
+                    training = StoredTraining(self.store, self.config, device, report)
                 with saving_at_interrupt(training.save_state) as stop_if_asked:
 
                     def after_step() -> None:
