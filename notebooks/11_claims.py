@@ -261,9 +261,8 @@ alone = alone[alone["claim"].isin(training.query("profile != 'paper'")["claim"])
 def tasks_alone(claim: str) -> str:
     own = alone[alone["claim"] == claim]
     saves = " and ".join(f"{row.text} on {TITLES[row.task]}" for row in own.itertuples())
-    return f"At the paper's size, it saves {saves}. The rest is about the reduced runs. " * bool(
-        saves
-    )
+    rest = "The rest is about the reduced runs."
+    return f"At the paper's size, it saves {saves}. {rest} " if saves else ""
 
 
 training = training.assign(tasks_alone=training["claim"].map(tasks_alone))
