@@ -8,7 +8,8 @@ import lihr_utils as lihr
 from lihr_utils.runs import recording
 
 
-def test_ctrl_c_is_not_lost_in_a_callback_while_a_run_is_set_up(tmp_path, monkeypatch):
+@pytest.mark.parametrize("backend", ["local", "stack"])
+def test_ctrl_c_is_not_lost_in_a_callback_while_a_run_is_set_up(tmp_path, monkeypatch, backend):
     """Python ignores an exception in a weak reference's callback, and every import has one."""
     build = recording.Trainer
 
@@ -18,5 +19,5 @@ def test_ctrl_c_is_not_lost_in_a_callback_while_a_run_is_set_up(tmp_path, monkey
 
     monkeypatch.setattr(recording, "Trainer", interrupted)
     with pytest.raises(KeyboardInterrupt):
-        lihr.sweep([tiny()], store=tmp_path, workers=1, device="cpu")
+        lihr.sweep([tiny(), tiny(seed=1)], store=tmp_path, workers=1, device="cpu", backend=backend)
     assert not list(tmp_path.rglob("record.json"))

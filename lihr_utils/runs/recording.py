@@ -63,9 +63,7 @@ class TrainingJob:
             return False
         with lock, training_numerics(self.threads, device):
             if self.lacking():
-                # PyTorch imports more of itself here, and Python may drop a Ctrl-C in an import.
-                with saving_at_interrupt(lambda: None):
-                    training = StoredTraining(self.store, self.config, device, report)
+                training = StoredTraining(self.store, self.config, device, report)
                 with saving_at_interrupt(training.save_state) as stop_if_asked:
 
                     def after_step() -> None:
@@ -85,7 +83,9 @@ class StoredTraining:
     ) -> None:
         self.store, self.config, self.run_id, self.report = store, config, config.run_id, report
         self.home = self.folder = store.folder(config)
-        self.trainer = Trainer(config, device)
+        # PyTorch imports more of itself here, and Python may drop a Ctrl-C in an import.
+        with saving_at_interrupt(lambda: None):
+            self.trainer = Trainer(config, device)
         self.machine = describe_machine(device, isinstance(self.trainer.model, LanguageModel))
         if stack:
             self.machine["stacked"] = True  # it rounds differently, and its seconds are a share
