@@ -28,7 +28,8 @@
 # though more computing. At a reduced size, the shared label matters only once the partner is 40% of the mix, where it
 # prevents harm. There, LIHR helps on all four basic operations. It falls short on the two quadratics, but those train at 50 times the
 # paper's learning rate. At the paper's own setting, over three seeds, LIHR on $a^2 + ab + b^2$ reaches 95% in 29% fewer steps than weight decay
-# and 37% fewer than NSO. By 98% it has no clear lead over either.
+# and 37% fewer than NSO. By 98% it has no clear lead over either. With held-out inputs as partners, which the paper's algorithm allows, it saves
+# 38% and 45% of the steps to 95%, and still leads at 98%. The paper has 36% and 46%, counted at full accuracy.
 #
 # **What the paper says** (Zhang, Zhang, Liu and Ré, 2025, §3). On $a + b$, weight decay
 # takes 15,000 steps, and its two variants of LIHR take 6,700 and 5,300. LIHR beats every baseline of
@@ -235,7 +236,7 @@ study.table("same_label", shares, caption, "modulo 97; seed 0", shown, {"In the 
 #
 # [Notebook 1](01_grokking_baselines.ipynb) explains the baselines. The two that matter most here are SAM (sharpness-aware
 # minimisation) and NSO (noise stability optimisation), which shakes the weights as LIHR does, and mixes nothing.
-# The paper does not say whether its partners leaked. So the grid at full size also lists the quadratic with `orbit`, which we have not run.
+# The paper does not say whether its partners leaked. So at full size we also run LIHR-RAND on the quadratic with `orbit`.
 
 
 # %% tags=["plan"]
@@ -354,11 +355,12 @@ show(named("table_4", full), steps_of(at_full_size), caption, at_full_size)
 #
 # On both tasks LIHR is steady: its steps vary less from seed to seed than those of weight decay, dropout, SAM, Frob-SAM, NSO or augmentation.
 #
-# On $a^2 + ab + b^2$ we have run three methods. LIHR-RAND passes 95% first under every seed. It saves 29% of weight decay's steps to there, with an interval
+# On $a^2 + ab + b^2$ we have run three methods. Leak-free LIHR-RAND passes 95% before the other two under every seed. It saves 29% of weight decay's steps to there, with an interval
 # from 27% to 31%, where the paper has a saving of 36%, counted at full accuracy. It saves 37% of NSO's, from 6% to 57%, where the paper has 46%.
 # All three methods then [creep up to 99%](#the-last-percent-on-the-quadratic), and no run stays there.
 # NSO touches it after 58,833 steps on average, and the paper's NSO needs 54,000 to reach 100%. LIHR-RAND touches it after 61,333 steps on average, where the paper has 29,000.
 # Weight decay touches it first under two seeds, and not within 80,000 steps under the other, so at 99% we cannot rank the three.
+# With `orbit`, 9% of the partners are held-out pairs, and LIHR-RAND touches 99% sooner under every seed, after 46,100 steps on average.
 #
 # Steps are not the whole cost, since a step may take several *passes* through the model. And not every run stays at 99%
 # for the ten evaluations that we watch it afterwards. The next table shows both for $a + b$.
@@ -389,10 +391,11 @@ study.table("cost", numbers, caption, first, shown.rename_axis("Method"))
 # ### The last percent on the quadratic
 #
 # On $a^2 + ab + b^2$, a model gets about 90% of the held-out pairs right just by knowing that $(a, b)$ and its *mirror image* $(b, a)$ have one answer.
-# All that it learns of the rule lies in the last tenth, so we draw the share of wrong answers, on a log scale.
+# Whatever else it learns shows in the last tenth, so we draw the share of wrong answers, on a log scale.
 
 # %% tags=["plan"]
-on_quadratic = full.runs("quad", ["weight_decay", "nso", "lihr_rand"])
+with_leak = lihr.Arm("lihr_rand", "LIHR-RAND, orbit", partners="orbit")
+on_quadratic = full.runs("quad", ["weight_decay", "nso", "lihr_rand", with_leak])
 
 # %%
 figure, (panels,) = plt.subplots(
@@ -401,7 +404,7 @@ figure, (panels,) = plt.subplots(
 )  # fmt: skip
 for ax, (seed, runs) in zip(panels, on_quadratic.groupby("seed"), strict=True):
     for run in runs.itertuples():
-        curve, colour = run.run.history, study.palette[run.arm]
+        curve, colour = run.run.history, "orange" if run.leak else study.palette[run.arm]
         ax.plot(curve.step, 1 - curve.test_acc, color=colour, lw=0.8, label=run.arm)
     ax.set(title=f"seed {seed}", xlabel="steps", yscale="log", ylim=(0.005, 0.25))
     ax.locator_params("x", nbins=4)
@@ -409,26 +412,29 @@ for ax, (seed, runs) in zip(panels, on_quadratic.groupby("seed"), strict=True):
     ax.grid(axis="y")
 ax.set_yticks([0.01, 0.02, 0.05, 0.1, 0.2], ["1%", "2%", "5%", "10%", "20%"])
 panels[0].set_ylabel("held-out pairs that are wrong")
-figure.legend(handles=list(ax.lines), loc="outside upper center", ncols=3)
+figure.legend(handles=list(ax.lines), loc="outside upper center", ncols=4)
 alt = "Held-out errors on the quadratic wait near 10%, and then fall slowly towards 1%."
 study.figure("quadratic_curves", figure, on_quadratic, alt=alt)
 
 # %% tags=["hide-input"]
-ours = on_quadratic[on_quadratic.method == "lihr_rand"]
+is_lihr = on_quadratic.method == "lihr_rand"
 saved = pd.DataFrame(
-    {"rival": rival, "accuracy": goal, **asdict(lihr.compare(ours, runs, goal))}
-    for rival, runs in on_quadratic.drop(ours.index).groupby("arm", sort=False)
+    {"arm": arm, "rival": rival, "accuracy": goal, **asdict(lihr.compare(ours, runs, goal))}
+    for arm, ours in on_quadratic[is_lihr].groupby("arm", sort=False)
+    for rival, runs in on_quadratic[~is_lihr].groupby("arm", sort=False)
     for goal in (0.95, 0.96, 0.97, 0.98, 0.99)
 )
-shown = saved.pivot_table("text", "accuracy", "rival", "first", sort=False)
-shown = shown.rename(index="{:.0%}".format).rename_axis("Held-out accuracy")
+shown = saved.assign(accuracy=saved.accuracy.map("{:.0%}".format))
+shown = shown.pivot_table("text", ["arm", "accuracy"], "rival", "first", sort=False)
+shown = shown.rename_axis(["Method", "Held-out accuracy"])
 caption = (
     "The share of each rival's steps that LIHR-RAND saves on a² + ab + b², with its 95% interval."
 )
 study.table("quadratic_savings", saved, caption, on_quadratic, shown)
 
 # %% [markdown]
-# **Weight decay and NSO wait near the mirror's 10%. LIHR-RAND does not, but they catch up.** Its lead is clear up to 96% over weight decay, and up to 97% over NSO.
+# **Weight decay and NSO wait near the mirror's 10%. LIHR-RAND does not, but they catch up.** Without the leak, its lead is clear up to 96% over weight decay, and up to 97% over NSO.
+# With `orbit` it is clear up to 98% over both, and near the paper's savings of 36% and 46%.
 # We count the first step that reaches a level, which favours a curve that jumps about as weight decay's does.
 #
 # NSO has the noise without the partners, and these seeds cannot tell it from weight decay. So on this task, unlike on $a + b$, the early lead seems to come from the partners.
@@ -454,25 +460,102 @@ KINDS = {"mirrored": "Mirror image in training", "equal": "a = b", "other": "The
 counted = [*KINDS, *(f"{kind}_wrong" for kind in KINDS)]
 errors = full.measure(errors_by_kind, on_quadratic, columns=counted)
 
+
 # %% tags=["hide-input"]
+def wrong_of(counts: pd.DataFrame, kind: str) -> list[str]:
+    both = zip(counts[f"{kind}_wrong"], counts[kind], strict=True)
+    return [f"{wrong:.0f} of {pairs:.0f}" for wrong, pairs in both]
+
+
 numbers = errors.loc[errors.status == "measured", ["arm", "seed", "step", "test_acc", *counted]]
 shown = numbers[["arm", "seed", "step"]].set_axis(["Method", "Seed", "Step"], axis="columns")
 for kind, heading in KINDS.items():
-    counts = zip(numbers[f"{kind}_wrong"], numbers[kind], strict=True)
-    shown[heading] = [f"{wrong:.0f} of {pairs:.0f}" for wrong, pairs in counts]
+    shown[heading] = wrong_of(numbers, kind)
 caption = "Wrong answers among the held-out pairs of a² + ab + b² at full size, at the last step."
 study.table("quadratic_errors", numbers, caption, errors, shown, {"Step": "{:,.0f}"})
 
 # %% [markdown]
-# **Pairs with $a = b$ are 1% of the held-out set, and give over half of the errors.** A split has only 8 to 10 held-out pairs with $a = b$, and all runs but one miss 6 to 9 of them,
-# which is about all that 99% allows. The runs miss no pair whose mirror image they have seen, and 6% of the others.
-# So they have learnt more than the mirror, but not the whole rule.
+# **Pairs with $a = b$ are 1% of the held-out set, and give over half of the errors.** A split has only 8 to 10 held-out pairs with $a = b$, and all runs but two miss 6 to 9 of them,
+# which is about all that 99% allows. A pair whose mirror image was in training is missed only once, and 7% of the others are.
 #
-# The paper's models reach about 100%, which none of ours does. We have not found the cause, and three possible ones are open.
+# ### What the models learn on the quadratic
 #
-# - We stop a run 1,000 steps after it first touches 99%, when its errors may still be falling.
+# How do they get the others right? $(a, b)$ also has the answer of its *negative*, $(-a, -b)$. So a model need not learn the formula: it could
+# treat a pair as it treats its negative, and recall that one's answer. We check this in two ways.
+#
+# - **Does it treat them alike?** A model gives a pair a score for each possible answer. Take away the mean scores of all pairs with the same label, and what is left is that pair's
+#   *quirks*. The cosine between the quirks of two pairs is 1 if the model treats them alike, and near 0 if they only share a label. Besides $(a, b)$
+#   itself, the orbit has the mirror image, the negatives of both, and eight more pairs, such as $(a, -a - b)$.
+# - **Does it need them?** A held-out pair with no mirror image in training may have two *negatives* there, $(-a, -b)$ and $(-b, -a)$, or one, or none.
+#   If the model recalls their answer, it must fail where there is none. If it knows the formula, it will not.
+#
+# We measure the three runs with `orbit`, seed 0 of weight decay and of leak-free LIHR-RAND, and an untrained model.
+
+
+# %% tags=["plan"]
+def symmetries_learnt(subject: lihr.Subject) -> dict[str, float]:
+    p = subject.config.settings["p"]
+    (train,), (test,) = (subject.batches(p * p, split=each) for each in ("train", "test"))
+    x, y = map(torch.cat, zip(train, test, strict=True))
+    a, b, scores = x[:, 0], x[:, 2], subject.model(x)
+    rows = torch.arange(p * p, device=subject.device)
+    row_of = (a * p + b).argsort()
+
+    def image(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
+        return row_of[first % p * p + second % p]
+
+    labels = F.one_hot(y, p).to(scores.dtype)
+    quirks = scores - (labels.T @ scores)[y] / labels.sum(dim=0)[y, None]
+    quirks -= quirks.mean(dim=1, keepdim=True)
+
+    def likeness(other: torch.Tensor) -> float:
+        return F.cosine_similarity(quirks, quirks[other])[other != rows].mean().item()
+
+    c, trains = -a - b, rows < len(train[0])
+    rest = [image(s * u, s * v) for s in (1, -1) for u, v in [(a, c), (c, a), (b, c), (c, b)]]
+    found = {"mirror": likeness(image(b, a)), "negative": likeness(image(-a, -b))}
+    found["rest"] = max(map(likeness, rest))
+    negatives = trains[image(-a, -b)].int() + (trains[image(-b, -a)] & (a != b)).int()
+    unmirrored, wrong = ~trains & ~trains[image(b, a)], scores.argmax(dim=1) != y
+    for count in range(3):
+        pairs = unmirrored & (negatives == count)
+        found |= {f"with_{count}": int(pairs.sum()), f"with_{count}_wrong": int(wrong[pairs].sum())}
+    return found
+
+
+NEGATIVES = {"with_2": "Two negatives", "with_1": "One", "with_0": "None"}
+COSINES = {"mirror": "Mirror image", "negative": "Negative", "rest": "Closest of the eight"}
+noted = [*COSINES, *NEGATIVES, *(f"{kind}_wrong" for kind in NEGATIVES)]
+examined = full.runs("quad", ["weight_decay", "lihr_rand"], [0])
+examined = pd.concat([examined, full.runs("quad", with_leak)], ignore_index=True)
+untrained = full.measure(symmetries_learnt, examined[:1], at=0, columns=noted)
+learnt = full.measure(symmetries_learnt, examined, columns=noted)
+
+# %% tags=["hide-input"]
+numbers = pd.concat([untrained.assign(arm="Untrained"), learnt], ignore_index=True)
+numbers = numbers.loc[numbers.status == "measured", ["arm", "seed", "step", *noted]]
+shown = numbers[["arm", "seed", *COSINES]].rename(
+    columns={"arm": "Method", "seed": "Seed"} | COSINES
+)
+for kind, heading in NEGATIVES.items():
+    shown[heading] = wrong_of(numbers, kind)
+caption = (
+    "What models learn of a² + ab + b² at full size. First the mean cosine between the quirks of a "
+    "pair and of its image. Then the wrong answers, by the number of negatives in training."
+)
+formats = dict.fromkeys(COSINES.values(), "{:.2f}")
+study.table("quadratic_symmetries", numbers, caption, learnt, shown, formats)
+
+# %% [markdown]
+# **These models have learnt a second symmetry, and not the formula.** Training raises the cosine between a pair and its negative from about 0 to 0.8 or more, while the other eight pairs
+# of the orbit end under 0.2. (An untrained model already treats pairs alike if they share an operand.) The errors agree. The trained models miss 4% of the
+# pairs with two negatives in training, 32% of those with one, and all 14 with none. A pair with $a = b$ has at most one, which may be why those are hard.
+#
+# That would explain why no run of ours reaches 100%: each of our three splits has 2 to 6 held-out pairs with nothing to recall. Even `orbit` does not teach them, though it shows them as partners.
+# The paper's models reach about 100%, and we cannot tell whether they learn more than ours, or are scored differently.
+#
+# - We stop a run 1,000 steps after it first touches 99%. With every other pair right, our models would score 99.4% to 99.8%, and much longer training might find the formula.
 # - The paper may score all pairs, trained or not, as [its language models seem to](06_language_models.ipynb). Scored so, every run here ends above 99.8%.
-# - Its LIHR may take partners from the whole orbit, and so meet the held-out pairs with $a = b$ in training.
 #
 # ### At reduced size, on all six tasks
 
@@ -764,9 +847,9 @@ size = reduced if "quad" in reduced.profile.tasks else study.published("small")
 usual_rate = size.profile.run["lr"]
 arms = [lihr.Arm("weight_decay", "Weight decay", lr=usual_rate)]
 arms += [lihr.Arm("lihr_rand", "LIHR-RAND", lr=usual_rate)]
-signs = size.measure(
-    sign_blindness, size.runs("quad", arms), columns=["cosine", "errors", "mirrored"]
-)
+noted = ["cosine", "errors", "mirrored"]
+signs = size.measure(sign_blindness, size.runs("quad", arms), columns=noted)
+full_size_signs = full.measure(sign_blindness, examined, columns=noted)
 
 # %% tags=["hide-input"]
 columns = {"arm": "Method", "seed": "Seed", "test_acc": "Held-out accuracy", "cosine": "Cosine"}
@@ -784,7 +867,18 @@ study.table(
 # That need not be the only cause. To save time, `small` trains the quadratics at five times its usual rate, where
 # [noise can do harm](09_beyond_the_paper.ipynb). There, LIHR-RAND does not even reach 99% on its training set.
 # So this check takes the usual rate, and its runs enter no other table and no verdict.
-# At the paper's size, LIHR-RAND fits its training set and [touches 99% under all three seeds](#at-full-size). We have not made this check there.
+#
+# Here is the same check at the paper's size, on the models that we [examined above](#what-the-models-learn-on-the-quadratic).
+
+# %% tags=["hide-input"]
+numbers = full_size_signs[[*columns, "step", "train_acc"]]
+shown = numbers[list(columns)].rename(columns=columns)
+caption = "Blindness to signs on a² + ab + b² at full size, at the last step."
+study.table("sign_blindness_paper", numbers, caption, full_size_signs, shown, formats)
+
+# %% [markdown]
+# At this size LIHR does not merge $a$ with $-a$, and it [touches 99% under all three seeds](#at-full-size). A trace of the fault is left: 11 of its 49 errors are that wrong answer,
+# against none of 10 under weight decay.
 #
 # ## Something to try
 #

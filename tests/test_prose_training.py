@@ -26,6 +26,12 @@ def runs(profile, method, task="add"):
     return lihr.Study(profile, train=False).runs(task, method, stored_only=True)
 
 
+@cache
+def leaking_on_the_quadratic():
+    arm = lihr.Arm("lihr_rand", partners="orbit")
+    return lihr.Study("paper", train=False).runs("quad", arm, stored_only=True)
+
+
 def mean(profile, method, task="add", column="steps_to_99"):
     return runs(profile, method, task)[column].mean(skipna=False)
 
@@ -172,7 +178,7 @@ def test_figure_2a_at_full_size():
 
 def test_tables_4_and_1():
     table = published("table_4_paper").dropna(subset="mean_to_99").set_index("method")
-    assert table.task.value_counts().to_dict() == {"add": 9, "mul": 9, "quad": 2}
+    assert table.task.value_counts().to_dict() == {"add": 9, "mul": 9, "quad": 3}
     table = table[table.task == "add"]
     assert (table.mean_to_99 - table.paper)[["lihr_rand", "lihr_max"]].abs().max() < 1000
     ours = runs("paper", "lihr_rand")
@@ -242,8 +248,8 @@ def test_the_quadratic_at_full_size():
 
 
 def test_how_far_the_lead_on_the_quadratic_lasts():
-    saved = published("quadratic_savings").set_index(["rival", "accuracy"])
-    clear = saved[saved.low > 0].reset_index().groupby("rival").accuracy.agg(list)
+    saved = published("quadratic_savings").query("arm == 'LIHR-RAND'")
+    clear = saved[saved.low > 0].groupby("rival").accuracy.agg(list)
     assert clear.to_dict() == {"NSO": [0.95, 0.96, 0.97], "Weight decay": [0.95, 0.96]}
     ours, nso, decay = (runs("paper", m, "quad") for m in ("lihr_rand", "nso", "weight_decay"))
     for goal in (0.95, 0.96, 0.97, 0.98):
@@ -270,10 +276,38 @@ def test_how_far_the_lead_on_the_quadratic_lasts():
     )
 
 
+def test_the_leak_on_the_quadratic():
+    ours = leaking_on_the_quadratic()
+    decay, nso, clean = (runs("paper", m, "quad") for m in ("weight_decay", "nso", "lihr_rand"))
+    for rival, goal in product((decay, nso), (0.95, 0.96, 0.97, 0.98)):
+        assert lihr.compare(ours, rival, goal).low > 0
+    assert (lihr.compare(ours, clean).sooner, ours.held.any()) == (3, False)
+    theirs = lihr.paper_table(4).query("task == 'quad'").set_index("method").paper
+    claimed = " and ".join(
+        f"{1 - theirs.lihr_rand / theirs[m]:.0%}" for m in ("weight_decay", "nso")
+    )
+    first, second = (f"{lihr.compare(ours, rival, 0.95).saving:.0%}" for rival in (decay, nso))
+    for page in ("02", "README.md"):
+        says(page, f"saves {first} and {second} of the steps to 95%", f"The paper has {claimed}")
+    says(
+        "02",
+        f"{ours.leak.mean():.0%} of the partners are held-out pairs",
+        f"under every seed, after {ours.steps_to_99.mean(skipna=False):,.0f} steps",
+        f"the paper's savings of {claimed}",
+    )
+    to_98, to_99 = lihr.compare(ours, decay, 0.98), lihr.compare(ours, nso)
+    says(
+        "11",
+        f"saves {first} of the steps to 95%, and still {to_98.saving:.0%} to 98%",
+        f"held-out partners {to_99.saving:.0%}, from {to_99.low:.0%} to {to_99.high:.0%}",
+    )
+
+
 def test_the_last_percent_on_the_quadratic():
     errors = published("quadratic_errors")
     stored = pd.concat(runs("paper", m, "quad") for m in ("weight_decay", "nso", "lihr_rand"))
-    _, fewest, *_, most = sorted(errors.equal_wrong)
+    stored = pd.concat([stored, leaking_on_the_quadratic()])
+    _, _, fewest, *_, most = sorted(errors.equal_wrong)
     assert stored.steps_to_100.isna().all()
     # The three kinds cover the held-out pairs, and their errors are those that training recorded.
     (pairs,) = set(errors.mirrored + errors.equal + errors.other)
@@ -282,7 +316,7 @@ def test_the_last_percent_on_the_quadratic():
     held_out = [run.config.build_task().test_inputs for run in stored.run]
     assert list(errors.equal) == [(x[:, 0] == x[:, 2]).sum() for x in held_out]
     total = errors.sum(numeric_only=True)
-    assert (total.mirrored_wrong, int(0.01 * pairs)) == (0, 9)
+    assert (total.mirrored_wrong, int(0.01 * pairs)) == (1, 9)
     assert total.equal_wrong > total.other_wrong
     share = pairs / stored.p.iloc[0] ** 2
     assert (share * stored.test_acc + (1 - share) * stored.train_acc).min() > 0.998
@@ -291,9 +325,46 @@ def test_the_last_percent_on_the_quadratic():
         f"Of the {pairs:.0f} held-out pairs, 99% allows nine",
         f"{total.other_wrong / total.other:.0%} of the others",
         f"are {total.equal / (pairs * len(errors)):.0%} of the held-out set",
-        f"all runs but one miss {fewest:.0f} to {most:.0f} of them",
+        f"all runs but two miss {fewest:.0f} to {most:.0f} of them",
         f"only {errors.equal.min():.0f} to {errors.equal.max():.0f} held-out pairs with",
     )
+
+
+def test_what_the_models_learn_on_the_quadratic():
+    table = published("quadratic_symmetries")
+    untrained, trained = table.iloc[0], table[table.step > 0]
+    assert len(trained) == 5
+    assert abs(untrained.negative) < 0.05 < 0.5 < min(untrained.mirror, untrained.rest)
+    assert trained.rest.max() < 0.2 < 0.8 <= trained.negative.min()
+    for seed, run in enumerate(leaking_on_the_quadratic().run):
+        task = run.config.build_task()
+        p, known = task.num_classes, {(a, b) for a, _, b, _ in task.train_inputs.tolist()}
+        unmirrored = [(a, b) for a, _, b, _ in task.test_inputs.tolist() if (b, a) not in known]
+        negatives = [len(known & {(-a % p, -b % p), (-b % p, -a % p)}) for a, b in unmirrored]
+        for count in range(3):
+            assert set(table[table.seed == seed][f"with_{count}"]) == {negatives.count(count)}
+    both = trained.merge(published("quadratic_errors"), on=["arm", "seed"], validate="1:1")
+    wrong = both.with_0_wrong + both.with_1_wrong + both.with_2_wrong
+    assert list(wrong) == list(both.equal_wrong + both.other_wrong)
+    total, best = trained.sum(numeric_only=True), 1 - trained.with_0 / len(task.test_inputs)
+    assert total.with_0_wrong == total.with_0
+    says(
+        "02",
+        f"miss {total.with_2_wrong / total.with_2:.0%} of the pairs with two negatives",
+        f"{total.with_1_wrong / total.with_1:.0%} of those with one",
+        f"all {total.with_0:.0f} with none",
+        f"has {trained.with_0.min():.0f} to {trained.with_0.max():.0f} held-out pairs with nothing",
+        f"would score {best.min():.1%} to {best.max():.1%}",
+    )
+
+
+def test_blindness_to_signs_at_full_size():
+    signs = published("sign_blindness_paper")
+    plain, ours = signs[signs.arm == "Weight decay"], signs[signs.arm != "Weight decay"]
+    assert ours.cosine.abs().max(skipna=False) < 0.1
+    assert plain.mirrored.tolist() == [0]
+    says("02", f"{ours.mirrored.sum():.0f} of its {ours.errors.sum():.0f} errors")
+    says("02", f"against none of {plain.errors.sum():.0f}")
 
 
 def test_the_cost():
