@@ -261,8 +261,8 @@ study.figure("figure_2ab", draw_each_seed(quadratic), quadratic, alt=alt)
 # At full size we have run weight decay, and neither dropout nor SAM. Seeds 0 and 2 touch 99% at steps 49,700 and 44,800, and fall back.
 # The paper's models reach about 100% at step 45,000.
 # Seed 1 is at 98.6% when its 80,000 steps end, and [notebook 2](02_lihr_training.ipynb#the-last-percent-on-the-quadratic) shows which answers it misses.
-# The models that we examine there have not learnt the formula, but only that $(b, a)$ and $(-a, -b)$ have the answer of $(a, b)$.
 # Held-out accuracy first waits near 90%, which is again the share of pairs whose mirror image is in the training set.
+# The rest of the climb [seems to come from a second symmetry](02_lihr_training.ipynb#what-the-models-learn-on-the-quadratic), that $(-a, -b)$ has the answer of $(a, b)$, and not from the formula.
 #
 # Weight decay fits that set by step 2,900 under every seed, and on average takes 9.6 times as long to reach even 95% on the held-out pairs. The paper's model
 # takes only 2.3 times as long to generalise fully, or 3.3 times if "more" is meant literally. Much depends on when a model counts as having fitted, which the

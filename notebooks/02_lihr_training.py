@@ -29,7 +29,7 @@
 # prevents harm. There, LIHR helps on all four basic operations. It falls short on the two quadratics, but those train at 50 times the
 # paper's learning rate. At the paper's own setting, over three seeds, LIHR on $a^2 + ab + b^2$ reaches 95% in 29% fewer steps than weight decay
 # and 37% fewer than NSO. By 98% it has no clear lead over either. With held-out inputs as partners, which the paper's algorithm allows, it saves
-# 38% and 45% of the steps to 95%, and still leads at 98%. The paper has 36% and 46%, counted at full accuracy.
+# 38% and 45% of the steps to 95%, and still leads at 98%. The paper has 36% and 46%, counted at full accuracy, which no run of ours reaches there.
 #
 # **What the paper says** (Zhang, Zhang, Liu and Ré, 2025, §3). On $a + b$, weight decay
 # takes 15,000 steps, and its two variants of LIHR take 6,700 and 5,300. LIHR beats every baseline of
@@ -360,7 +360,8 @@ show(named("table_4", full), steps_of(at_full_size), caption, at_full_size)
 # All three methods then [creep up to 99%](#the-last-percent-on-the-quadratic), and no run stays there.
 # NSO touches it after 58,833 steps on average, and the paper's NSO needs 54,000 to reach 100%. LIHR-RAND touches it after 61,333 steps on average, where the paper has 29,000.
 # Weight decay touches it first under two seeds, and not within 80,000 steps under the other, so at 99% we cannot rank the three.
-# With `orbit`, 9% of the partners are held-out pairs, and LIHR-RAND touches 99% sooner under every seed, after 46,100 steps on average.
+# With `orbit`, 9% of the partners are held-out pairs, and LIHR-RAND touches 99% after 46,100 steps on average. That is sooner than without the leak under every seed,
+# but still later than the paper's.
 #
 # Steps are not the whole cost, since a step may take several *passes* through the model. And not every run stays at 99%
 # for the ten evaluations that we watch it afterwards. The next table shows both for $a + b$.
@@ -434,7 +435,8 @@ study.table("quadratic_savings", saved, caption, on_quadratic, shown)
 
 # %% [markdown]
 # **Weight decay and NSO wait near the mirror's 10%. LIHR-RAND does not, but they catch up.** Without the leak, its lead is clear up to 96% over weight decay, and up to 97% over NSO.
-# With `orbit` it is clear up to 98% over both, and near the paper's savings of 36% and 46%.
+# At 98% the intervals hold both zero and the paper's savings.
+# With `orbit` the lead is clear up to 98% over both, and near the paper's savings of 36% and 46%.
 # We count the first step that reaches a level, which favours a curve that jumps about as weight decay's does.
 #
 # NSO has the noise without the partners, and these seeds cannot tell it from weight decay. So on this task, unlike on $a + b$, the early lead seems to come from the partners.
@@ -486,7 +488,8 @@ study.table("quadratic_errors", numbers, caption, errors, shown, {"Step": "{:,.0
 # - **Does it treat them alike?** A model gives a pair a score for each possible answer. Take away the mean scores of all pairs with the same label, and what is left is that pair's
 #   *quirks*. The cosine between the quirks of two pairs is 1 if the model treats them alike, and near 0 if they only share a label. Besides $(a, b)$
 #   itself, the orbit has the mirror image, the negatives of both, and eight more pairs, such as $(a, -a - b)$.
-# - **Does it need them?** A held-out pair with no mirror image in training may have two *negatives* there, $(-a, -b)$ and $(-b, -a)$, or one, or none.
+# - **Does it need them?** A held-out pair with no mirror image in training may still find its negative there, and that one's mirror image.
+#   So it has two negatives in training, one or none.
 #   If the model recalls their answer, it must fail where there is none. If it knows the formula, it will not.
 #
 # We measure the three runs with `orbit`, seed 0 of weight decay and of leak-free LIHR-RAND, and an untrained model.
@@ -523,7 +526,7 @@ def symmetries_learnt(subject: lihr.Subject) -> dict[str, float]:
     return found
 
 
-NEGATIVES = {"with_2": "Two negatives", "with_1": "One", "with_0": "None"}
+NEGATIVES = {"with_2": "Wrong, with two negatives", "with_1": "With one", "with_0": "With none"}
 COSINES = {"mirror": "Mirror image", "negative": "Negative", "rest": "Closest of the eight"}
 noted = [*COSINES, *NEGATIVES, *(f"{kind}_wrong" for kind in NEGATIVES)]
 examined = full.runs("quad", ["weight_decay", "lihr_rand"], [0])
@@ -541,20 +544,22 @@ for kind, heading in NEGATIVES.items():
     shown[heading] = wrong_of(numbers, kind)
 caption = (
     "What models learn of a² + ab + b² at full size. First the mean cosine between the quirks of a "
-    "pair and of its image. Then the wrong answers, by the number of negatives in training."
+    "pair and of another in its orbit. Then the wrong answers, by the number of negatives in training."
 )
 formats = dict.fromkeys(COSINES.values(), "{:.2f}")
 study.table("quadratic_symmetries", numbers, caption, learnt, shown, formats)
 
 # %% [markdown]
-# **These models have learnt a second symmetry, and not the formula.** Training raises the cosine between a pair and its negative from about 0 to 0.8 or more, while the other eight pairs
-# of the orbit end under 0.2. (An untrained model already treats pairs alike if they share an operand.) The errors agree. The trained models miss 4% of the
-# pairs with two negatives in training, 32% of those with one, and all 14 with none. A pair with $a = b$ has at most one, which may be why those are hard.
+# **These models have learnt a second symmetry, and seem not to have learnt the formula.** Training raises the cosine between a pair and its negative from about 0 to 0.8 or more.
+# That is the telling column, since even an untrained model treats pairs alike if they share an operand.
 #
-# That would explain why no run of ours reaches 100%: each of our three splits has 2 to 6 held-out pairs with nothing to recall. Even `orbit` does not teach them, though it shows them as partners.
-# The paper's models reach about 100%, and we cannot tell whether they learn more than ours, or are scored differently.
+# The errors agree. The trained models miss 4% of the pairs with two negatives in training, 32% of those with one, and every pair with none, even where `orbit` has shown it as a partner.
+# Our splits have only 10 pairs of that last kind, though, and they come down to four cases by mirror and sign. A pair with $a = b$ has at most one negative, which explains a part of their errors.
 #
-# - We stop a run 1,000 steps after it first touches 99%. With every other pair right, our models would score 99.4% to 99.8%, and much longer training might find the formula.
+# This would be why no run of ours reaches 100%: each split has 2 to 6 held-out pairs with nothing to recall. The paper's models reach about 100%, and we see three possible reasons.
+#
+# - Its "about 100%" may be this very ceiling. A model that missed only those pairs would score 99.4% to 99.8%.
+# - Longer training may find the formula. We stop a run 1,000 steps after it first touches 99%.
 # - The paper may score all pairs, trained or not, as [its language models seem to](06_language_models.ipynb). Scored so, every run here ends above 99.8%.
 #
 # ### At reduced size, on all six tasks
@@ -877,8 +882,8 @@ caption = "Blindness to signs on a² + ab + b² at full size, at the last step."
 study.table("sign_blindness_paper", numbers, caption, full_size_signs, shown, formats)
 
 # %% [markdown]
-# At this size LIHR does not merge $a$ with $-a$, and it [touches 99% under all three seeds](#at-full-size). A trace of the fault is left: 11 of its 49 errors are that wrong answer,
-# against none of 10 under weight decay.
+# LIHR still raises the cosine, from weight decay's −0.52 to about 0, but $a$ and $-a$ stay distinct, and it [touches 99% under all three seeds](#at-full-size).
+# Over four models, 11 of its 49 errors are that wrong answer, against none of 10 in the one model of weight decay.
 #
 # ## Something to try
 #

@@ -19,7 +19,7 @@
 # In part, as far as we can test it. LIHR does shorten grokking: on $a + b$ at the paper's size, it saves 40% of the steps
 # of plain weight decay, where the paper has 55%. On $a^2 + ab + b^2$ it saves 29% of the steps to 95% accuracy, where the paper has a saving of 36%,
 # counted at full accuracy. But our three seeds show [no clear lead by 98%](02_lihr_training.ipynb#the-last-percent-on-the-quadratic), and at our usual 99% they give no verdict.
-# With held-out inputs as partners, which the paper's algorithm allows, it saves 38% of the steps to 95%, and still 30% to 98%.
+# With held-out inputs as partners, which the paper's algorithm allows, it saves 38% of weight decay's steps to 95%, and still 30% to 98%.
 # The abstract of Zhang, Zhang, Liu and Ré (2025) makes three larger claims.
 #
 # **Over 60% fewer steps than the other remedies: not tested.** That is a mean over three tasks, and at the paper's size we have not run
@@ -31,7 +31,7 @@
 # takes 14% more steps than NSO, where the paper has 19% fewer, so we do not reproduce that lead. With held-out partners
 # it takes 3% more. Either way, it needs fewer passes through the model. These are steps to 99%. The paper counts
 # to 100%, which LIHR-RAND reaches in 5 of its 8 runs before we stop, and NSO in 2. LIHR-RAND fares better on $a^2 + ab + b^2$: it saves 37% of NSO's steps
-# to 95%, with an interval from 6% to 57%, and the paper has 46%. To 99% there it saves −4%, from −71% to 37%, or with held-out partners 22%, from −11% to 46%. Our reduced quadratic cannot stand in for
+# to 95%, with an interval from 6% to 57%, and the paper has 46%. To 99% there it saves −4%, from −71% to 37%. With held-out partners it saves 22%, from −11% to 46%. Our reduced quadratic cannot stand in for
 # the third task, as it trains at 50 times the paper's learning rate.
 #
 # **16.5% more accuracy for language models: not tested as a whole, but it appears on the arithmetic.** The claim is a mean

@@ -249,6 +249,7 @@ def test_the_quadratic_at_full_size():
 
 def test_how_far_the_lead_on_the_quadratic_lasts():
     saved = published("quadratic_savings").query("arm == 'LIHR-RAND'")
+    at_98 = saved[saved.accuracy == 0.98].set_index("rival").high
     clear = saved[saved.low > 0].groupby("rival").accuracy.agg(list)
     assert clear.to_dict() == {"NSO": [0.95, 0.96, 0.97], "Weight decay": [0.95, 0.96]}
     ours, nso, decay = (runs("paper", m, "quad") for m in ("lihr_rand", "nso", "weight_decay"))
@@ -259,6 +260,8 @@ def test_how_far_the_lead_on_the_quadratic_lasts():
     to_95, to_99 = (lihr.compare(ours, nso, goal) for goal in (0.95, 0.99))
     assert to_95.sooner == 3
     theirs = lihr.paper_table(4).query("task == 'quad'").set_index("method").paper
+    assert at_98["NSO"] > 1 - theirs.lihr_rand / theirs.nso
+    assert at_98["Weight decay"] > 1 - theirs.lihr_rand / theirs.weight_decay
     claimed = f"the paper has {1 - theirs.lihr_rand / theirs.nso:.0%}"
     for page in ("02", "README.md"):
         says(page, f"and {to_95.saving:.0%} fewer than", "By 98% it has no clear lead over either")
@@ -292,14 +295,14 @@ def test_the_leak_on_the_quadratic():
     says(
         "02",
         f"{ours.leak.mean():.0%} of the partners are held-out pairs",
-        f"under every seed, after {ours.steps_to_99.mean(skipna=False):,.0f} steps",
+        f"touches 99% after {ours.steps_to_99.mean(skipna=False):,.0f} steps",
         f"the paper's savings of {claimed}",
     )
     to_98, to_99 = lihr.compare(ours, decay, 0.98), lihr.compare(ours, nso)
     says(
         "11",
-        f"saves {first} of the steps to 95%, and still {to_98.saving:.0%} to 98%",
-        f"held-out partners {to_99.saving:.0%}, from {to_99.low:.0%} to {to_99.high:.0%}",
+        f"saves {first} of weight decay's steps to 95%, and still {to_98.saving:.0%} to 98%",
+        f"held-out partners it saves {to_99.saving:.0%}, from {to_99.low:.0%} to {to_99.high:.0%}",
     )
 
 
@@ -335,7 +338,7 @@ def test_what_the_models_learn_on_the_quadratic():
     untrained, trained = table.iloc[0], table[table.step > 0]
     assert len(trained) == 5
     assert abs(untrained.negative) < 0.05 < 0.5 < min(untrained.mirror, untrained.rest)
-    assert trained.rest.max() < 0.2 < 0.8 <= trained.negative.min()
+    assert trained.negative.min() >= 0.8
     for seed, run in enumerate(leaking_on_the_quadratic().run):
         task = run.config.build_task()
         p, known = task.num_classes, {(a, b) for a, _, b, _ in task.train_inputs.tolist()}
@@ -352,7 +355,7 @@ def test_what_the_models_learn_on_the_quadratic():
         "02",
         f"miss {total.with_2_wrong / total.with_2:.0%} of the pairs with two negatives",
         f"{total.with_1_wrong / total.with_1:.0%} of those with one",
-        f"all {total.with_0:.0f} with none",
+        f"only {trained.drop_duplicates('seed').with_0.sum():.0f} pairs of that last kind",
         f"has {trained.with_0.min():.0f} to {trained.with_0.max():.0f} held-out pairs with nothing",
         f"would score {best.min():.1%} to {best.max():.1%}",
     )
@@ -364,6 +367,7 @@ def test_blindness_to_signs_at_full_size():
     assert ours.cosine.abs().max(skipna=False) < 0.1
     assert plain.mirrored.tolist() == [0]
     says("02", f"{ours.mirrored.sum():.0f} of its {ours.errors.sum():.0f} errors")
+    says("02", f"from weight decay's {plain.cosine.item():.2f} to about 0")
     says("02", f"against none of {plain.errors.sum():.0f}")
 
 
