@@ -256,8 +256,8 @@ def table_4_runs(size: lihr.Study) -> pd.DataFrame:
 methods = at_both_sizes(table_4_runs)
 at_full_size, at_reduced_size = (methods[methods.scale == scale] for scale in sizes)
 
-arms = [lihr.Arm("lihr_max", "LIHR-MAX, orbit", partners="orbit")]
-arms += [lihr.Arm("lihr_rand", "LIHR-RAND, orbit", partners="orbit")]
+with_leak = lihr.Arm("lihr_rand", "LIHR-RAND, orbit", partners="orbit")
+arms = [lihr.Arm("lihr_max", "LIHR-MAX, orbit", partners="orbit"), with_leak]
 at_full_size = pd.concat([at_full_size, full.runs("quad", arms).assign(scale="full")])
 at_full_size = pd.concat(
     [runs for _, runs in at_full_size.groupby("task", sort=False)], ignore_index=True
@@ -361,7 +361,7 @@ show(named("table_4", full), steps_of(at_full_size), caption, at_full_size)
 # NSO touches it after 58,833 steps on average, and the paper's NSO needs 54,000 to reach 100%. LIHR-RAND touches it after 61,333 steps on average, where the paper has 29,000.
 # Weight decay touches it first under two seeds, and not within 80,000 steps under the other, so at 99% we cannot rank the three.
 # With `orbit`, 9% of the partners are held-out pairs, and LIHR-RAND touches 99% after 46,100 steps on average. That is sooner than without the leak under every seed,
-# but still later than the paper's.
+# but still later than the paper's LIHR-RAND.
 #
 # Steps are not the whole cost, since a step may take several *passes* through the model. And not every run stays at 99%
 # for the ten evaluations that we watch it afterwards. The next table shows both for $a + b$.
@@ -395,7 +395,6 @@ study.table("cost", numbers, caption, first, shown.rename_axis("Method"))
 # Whatever else it learns shows in the last tenth, so we draw the share of wrong answers, on a log scale.
 
 # %% tags=["plan"]
-with_leak = lihr.Arm("lihr_rand", "LIHR-RAND, orbit", partners="orbit")
 on_quadratic = full.runs("quad", ["weight_decay", "nso", "lihr_rand", with_leak])
 
 # %%
@@ -478,7 +477,7 @@ study.table("quadratic_errors", numbers, caption, errors, shown, {"Step": "{:,.0
 
 # %% [markdown]
 # **Pairs with $a = b$ are 1% of the held-out set, and give over half of the errors.** A split has only 8 to 10 held-out pairs with $a = b$, and all runs but two miss 6 to 9 of them,
-# which is about all that 99% allows. A pair whose mirror image was in training is missed only once, and 7% of the others are.
+# which is about all that 99% allows. Between them, the runs miss just one pair whose mirror image they have seen, and 7% of the others.
 #
 # ### What the models learn on the quadratic
 #
@@ -551,7 +550,7 @@ study.table("quadratic_symmetries", numbers, caption, learnt, shown, formats)
 
 # %% [markdown]
 # **These models have learnt a second symmetry, and seem not to have learnt the formula.** Training raises the cosine between a pair and its negative from about 0 to 0.8 or more.
-# That is the telling column, since even an untrained model treats pairs alike if they share an operand.
+# That is the telling column, since even an untrained model treats pairs alike if they share an operand. For the other eight pairs of the orbit, the cosine ends under 0.2.
 #
 # The errors agree. The trained models miss 4% of the pairs with two negatives in training, 32% of those with one, and every pair with none, even where `orbit` has shown it as a partner.
 # Our splits have only 10 pairs of that last kind, though, and they come down to four cases by mirror and sign. A pair with $a = b$ has at most one negative, which explains a part of their errors.

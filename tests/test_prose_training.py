@@ -273,6 +273,7 @@ def test_how_far_the_lead_on_the_quadratic_lasts():
     )
     says(
         "11",
+        "no clear lead by 98%",
         f"saves {to_95.saving:.0%} of NSO's steps to 95%",
         f"from {to_95.low:.0%} to {to_95.high:.0%}, and {claimed}",
         f"saves {to_99.saving:.0%}, from {to_99.low:.0%} to {to_99.high:.0%}",
@@ -338,7 +339,7 @@ def test_what_the_models_learn_on_the_quadratic():
     untrained, trained = table.iloc[0], table[table.step > 0]
     assert len(trained) == 5
     assert abs(untrained.negative) < 0.05 < 0.5 < min(untrained.mirror, untrained.rest)
-    assert trained.negative.min() >= 0.8
+    assert trained.rest.max() < 0.2 < 0.8 <= trained.negative.min()
     for seed, run in enumerate(leaking_on_the_quadratic().run):
         task = run.config.build_task()
         p, known = task.num_classes, {(a, b) for a, _, b, _ in task.train_inputs.tolist()}
