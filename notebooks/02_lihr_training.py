@@ -30,6 +30,8 @@
 # paper's learning rate. At the paper's own setting, over three seeds, LIHR on $a^2 + ab + b^2$ reaches 95% in 29% fewer steps than weight decay
 # and 37% fewer than NSO. By 98% it has no clear lead over either. With held-out inputs as partners, which the paper's algorithm allows, it saves
 # 38% and 45% of the steps to 95%, and still leads at 98%. The paper has 36% and 46%, counted at full accuracy, which no run of ours reaches there.
+# Those figures are for the simpler of LIHR's two variants. The other, which picks the hardest of four partners, keeps its lead without held-out inputs:
+# over the two seeds that we have run, it reaches 99% in 38% fewer steps than NSO, where the paper has 44%.
 #
 # **What the paper says** (Zhang, Zhang, Liu and Ré, 2025, §3). On $a + b$, weight decay
 # takes 15,000 steps, and its two variants of LIHR take 6,700 and 5,300. LIHR beats every baseline of
@@ -355,13 +357,16 @@ show(named("table_4", full), steps_of(at_full_size), caption, at_full_size)
 #
 # On both tasks LIHR is steady: its steps vary less from seed to seed than those of weight decay, dropout, SAM, Frob-SAM, NSO or augmentation.
 #
-# On $a^2 + ab + b^2$ we have run three methods. Leak-free LIHR-RAND passes 95% before the other two under every seed. It saves 29% of weight decay's steps to there, with an interval
+# On $a^2 + ab + b^2$ we have three seeds of weight decay, NSO and LIHR-RAND. Leak-free LIHR-RAND passes 95% before the other two under every seed. It saves 29% of weight decay's steps to there, with an interval
 # from 27% to 31%, where the paper has a saving of 36%, counted at full accuracy. It saves 37% of NSO's, from 6% to 57%, where the paper has 46%.
 # All three methods then [creep up to 99%](#the-last-percent-on-the-quadratic), and no run stays there.
 # NSO touches it after 58,833 steps on average, and the paper's NSO needs 54,000 to reach 100%. LIHR-RAND touches it after 61,333 steps on average, where the paper has 29,000.
 # Weight decay touches it first under two seeds, and not within 80,000 steps under the other, so at 99% we cannot rank the three.
 # With `orbit`, 9% of the partners are held-out pairs, and LIHR-RAND touches 99% after 46,100 steps on average. That is sooner than without the leak under every seed,
 # but still later than the paper's LIHR-RAND.
+#
+# LIHR-MAX has two seeds there, and under both it is the first to touch 99%, without the leak. It takes 35,600 and 39,600 steps, where the paper has 30,000.
+# That saves 38% of NSO's steps, from 28% to 46%, and the paper has 44%. The missing seed is the one under which LIHR-RAND is slowest, so this lead may shrink.
 #
 # Steps are not the whole cost, since a step may take several *passes* through the model. And not every run stays at 99%
 # for the ten evaluations that we watch it afterwards. The next table shows both for $a + b$.
@@ -395,7 +400,7 @@ study.table("cost", numbers, caption, first, shown.rename_axis("Method"))
 # Whatever else it learns shows in the last tenth, so we draw the share of wrong answers, on a log scale.
 
 # %% tags=["plan"]
-on_quadratic = full.runs("quad", ["weight_decay", "nso", "lihr_rand", with_leak])
+on_quadratic = full.runs("quad", ["weight_decay", "nso", "lihr_rand", with_leak, "lihr_max"])
 
 # %%
 figure, (panels,) = plt.subplots(
@@ -412,30 +417,31 @@ for ax, (seed, runs) in zip(panels, on_quadratic.groupby("seed"), strict=True):
     ax.grid(axis="y")
 ax.set_yticks([0.01, 0.02, 0.05, 0.1, 0.2], ["1%", "2%", "5%", "10%", "20%"])
 panels[0].set_ylabel("held-out pairs that are wrong")
-figure.legend(handles=list(ax.lines), loc="outside upper center", ncols=4)
+figure.legend(handles=list(ax.lines), loc="outside upper center", ncols=5)
 alt = "Held-out errors on the quadratic wait near 10%, and then fall slowly towards 1%."
 study.figure("quadratic_curves", figure, on_quadratic, alt=alt)
 
 # %% tags=["hide-input"]
-is_lihr = on_quadratic.method == "lihr_rand"
+is_lihr = on_quadratic.method.str.startswith("lihr")
 saved = pd.DataFrame(
     {"arm": arm, "rival": rival, "accuracy": goal, **asdict(lihr.compare(ours, runs, goal))}
-    for arm, ours in on_quadratic[is_lihr].groupby("arm", sort=False)
-    for rival, runs in on_quadratic[~is_lihr].groupby("arm", sort=False)
+    for arm, ours in begun(on_quadratic[is_lihr], ["arm", "seed"]).groupby("arm", sort=False)
+    for rival, runs in on_quadratic[~is_lihr & on_quadratic.seed.isin(ours.seed)].groupby(
+        "arm", sort=False
+    )
     for goal in (0.95, 0.96, 0.97, 0.98, 0.99)
 )
 shown = saved.assign(accuracy=saved.accuracy.map("{:.0%}".format))
 shown = shown.pivot_table("text", ["arm", "accuracy"], "rival", "first", sort=False)
 shown = shown.rename_axis(["Method", "Held-out accuracy"])
-caption = (
-    "The share of each rival's steps that LIHR-RAND saves on a² + ab + b², with its 95% interval."
-)
+caption = "The share of each rival's steps that LIHR saves on a² + ab + b², with its 95% interval."
 study.table("quadratic_savings", saved, caption, on_quadratic, shown)
 
 # %% [markdown]
 # **Weight decay and NSO wait near the mirror's 10%. LIHR-RAND does not, but they catch up.** Without the leak, its lead is clear up to 96% over weight decay, and up to 97% over NSO.
 # At 98% the intervals hold both zero and the paper's savings.
 # With `orbit` the lead is clear up to 98% over both, and near the paper's savings of 36% and 46%.
+# Under its two seeds, leak-free LIHR-MAX is ahead of both rivals at every level.
 # We count the first step that reaches a level, which favours a curve that jumps about as weight decay's does.
 #
 # NSO has the noise without the partners, and these seeds cannot tell it from weight decay. So on this task, unlike on $a + b$, the early lead seems to come from the partners.
@@ -476,7 +482,7 @@ caption = "Wrong answers among the held-out pairs of a² + ab + b² at full size
 study.table("quadratic_errors", numbers, caption, errors, shown, {"Step": "{:,.0f}"})
 
 # %% [markdown]
-# **Pairs with $a = b$ are 1% of the held-out set, and give over half of the errors.** A split has only 8 to 10 held-out pairs with $a = b$, and all runs but two miss 6 to 9 of them,
+# **Pairs with $a = b$ are 1% of the held-out set, and give over half of the errors.** A split has only 8 to 10 held-out pairs with $a = b$, and all runs but three miss 6 to 9 of them,
 # which is about all that 99% allows. Between them, the runs miss just one pair whose mirror image they have seen, and 7% of the others.
 #
 # ### What the models learn on the quadratic
@@ -491,7 +497,7 @@ study.table("quadratic_errors", numbers, caption, errors, shown, {"Step": "{:,.0
 #   So it has two negatives in training, one or none.
 #   If the model recalls their answer, it must fail where there is none. If it knows the formula, it will not.
 #
-# We measure the three runs with `orbit`, seed 0 of weight decay and of leak-free LIHR-RAND, and an untrained model.
+# We measure the three runs with `orbit`, the two of LIHR-MAX, seed 0 of weight decay and of leak-free LIHR-RAND, and an untrained model.
 
 
 # %% tags=["plan"]
@@ -529,7 +535,7 @@ NEGATIVES = {"with_2": "Wrong, with two negatives", "with_1": "With one", "with_
 COSINES = {"mirror": "Mirror image", "negative": "Negative", "rest": "Closest of the eight"}
 noted = [*COSINES, *NEGATIVES, *(f"{kind}_wrong" for kind in NEGATIVES)]
 examined = full.runs("quad", ["weight_decay", "lihr_rand"], [0])
-examined = pd.concat([examined, full.runs("quad", with_leak)], ignore_index=True)
+examined = pd.concat([examined, full.runs("quad", [with_leak, "lihr_max"])], ignore_index=True)
 untrained = full.measure(symmetries_learnt, examined[:1], at=0, columns=noted)
 learnt = full.measure(symmetries_learnt, examined, columns=noted)
 
@@ -552,7 +558,7 @@ study.table("quadratic_symmetries", numbers, caption, learnt, shown, formats)
 # **These models have learnt a second symmetry, and seem not to have learnt the formula.** Training raises the cosine between a pair and its negative from about 0 to 0.8 or more.
 # That is the telling column, since even an untrained model treats pairs alike if they share an operand. For the other eight pairs of the orbit, the cosine ends under 0.2.
 #
-# The errors agree. The trained models miss 4% of the pairs with two negatives in training, 32% of those with one, and every pair with none, even where `orbit` has shown it as a partner.
+# The errors agree. The trained models miss 3% of the pairs with two negatives in training, 32% of those with one, and every pair with none, even where `orbit` has shown it as a partner.
 # Our splits have only 10 pairs of that last kind, though, and they come down to four cases by mirror and sign. A pair with $a = b$ has at most one negative, which explains a part of their errors.
 #
 # This would be why no run of ours reaches 100%: each split has 2 to 6 held-out pairs with nothing to recall. The paper's models reach about 100%, and we see three possible reasons.

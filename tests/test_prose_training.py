@@ -227,7 +227,8 @@ def test_the_product_at_full_size():
 def test_the_quadratic_at_full_size():
     asked = pd.concat(runs("paper", method, "quad") for method in load_profile("paper").methods)
     stored = asked[asked.status != "not run"]
-    assert stored.method.value_counts().to_dict() == {"lihr_rand": 3, "nso": 3, "weight_decay": 3}
+    seeds = {"lihr_rand": 3, "nso": 3, "weight_decay": 3, "lihr_max": 2}
+    assert stored.method.value_counts().to_dict() == seeds
     ours, decay = (runs("paper", name, "quad") for name in ("lihr_rand", "weight_decay"))
     to_95, to_99 = (lihr.compare(ours, decay, goal) for goal in (0.95, 0.99))
     assert (to_95.sooner, to_99.later, decay.steps_to_99.isna().sum()) == (3, 2, 1)
@@ -307,11 +308,41 @@ def test_the_leak_on_the_quadratic():
     )
 
 
+def test_lihr_max_on_the_quadratic():
+    ours, nso, decay, rand = (
+        runs("paper", m, "quad")[:2] for m in ("lihr_max", "nso", "weight_decay", "lihr_rand")
+    )
+    for rival, goal in product((decay, nso), (0.95, 0.96, 0.97, 0.98, 0.99)):
+        assert lihr.compare(ours, rival, goal).sooner == 2
+    for other in (rand, leaking_on_the_quadratic()[:2]):
+        assert lihr.compare(ours, other).sooner == 2
+    assert runs("paper", "lihr_rand", "quad").set_index("seed").steps_to_99.idxmax() == 2
+    assert not ours.leak.any()
+    theirs = lihr.paper_table(4).query("task == 'quad'").set_index("method").paper
+    saved, claimed = (
+        lihr.compare(ours, nso),
+        f"the paper has {1 - theirs.lihr_max / theirs.nso:.0%}",
+    )
+    says(
+        "README.md",
+        f"99% in {saved.saving:.0%} fewer steps than that earlier method, where {claimed}",
+    )
+    interval = f"from {saved.low:.0%} to {saved.high:.0%}, and {claimed}"
+    says("11", f"saves {saved.saving:.0%} of NSO's steps there, {interval}")
+    first, second = ours.steps_to_99
+    says(
+        "02",
+        f"99% in {saved.saving:.0%} fewer steps than NSO, where {claimed}",
+        f"{first:,.0f} and {second:,.0f} steps, where the paper has {theirs.lihr_max:,.0f}",
+        f"saves {saved.saving:.0%} of NSO's steps, {interval}",
+    )
+
+
 def test_the_last_percent_on_the_quadratic():
     errors = published("quadratic_errors")
     stored = pd.concat(runs("paper", m, "quad") for m in ("weight_decay", "nso", "lihr_rand"))
-    stored = pd.concat([stored, leaking_on_the_quadratic()])
-    _, _, fewest, *_, most = sorted(errors.equal_wrong)
+    stored = pd.concat([stored, leaking_on_the_quadratic(), runs("paper", "lihr_max", "quad")[:2]])
+    _, _, _, fewest, *_, most = sorted(errors.equal_wrong)
     assert stored.steps_to_100.isna().all()
     # The three kinds cover the held-out pairs, and their errors are those that training recorded.
     (pairs,) = set(errors.mirrored + errors.equal + errors.other)
@@ -329,7 +360,7 @@ def test_the_last_percent_on_the_quadratic():
         f"Of the {pairs:.0f} held-out pairs, 99% allows nine",
         f"{total.other_wrong / total.other:.0%} of the others",
         f"are {total.equal / (pairs * len(errors)):.0%} of the held-out set",
-        f"all runs but two miss {fewest:.0f} to {most:.0f} of them",
+        f"all runs but three miss {fewest:.0f} to {most:.0f} of them",
         f"only {errors.equal.min():.0f} to {errors.equal.max():.0f} held-out pairs with",
     )
 
@@ -337,7 +368,7 @@ def test_the_last_percent_on_the_quadratic():
 def test_what_the_models_learn_on_the_quadratic():
     table = published("quadratic_symmetries")
     untrained, trained = table.iloc[0], table[table.step > 0]
-    assert len(trained) == 5
+    assert len(trained) == 7
     assert abs(untrained.negative) < 0.05 < 0.5 < min(untrained.mirror, untrained.rest)
     assert trained.rest.max() < 0.2 < 0.8 <= trained.negative.min()
     for seed, run in enumerate(leaking_on_the_quadratic().run):
