@@ -30,8 +30,8 @@
 # paper's learning rate. At the paper's own setting, over three seeds, LIHR on $a^2 + ab + b^2$ reaches 95% in 29% fewer steps than weight decay
 # and 37% fewer than NSO. By 98% it has no clear lead over either. With held-out inputs as partners, which the paper's algorithm allows, it saves
 # 38% and 45% of the steps to 95%, and still leads at 98%. The paper has 36% and 46%, counted at full accuracy, which no run of ours reaches there.
-# Those figures are for the simpler of LIHR's two variants. The other, which picks the hardest of four partners, keeps its lead without held-out inputs:
-# over the two seeds that we have run, it reaches 99% in 38% fewer steps than NSO, where the paper has 44%.
+# Those figures are for LIHR-RAND, which draws one partner. LIHR-MAX takes the hardest of four, and has run under two of that task's three seeds.
+# With no held-out partners, it reaches 99% in 38% fewer steps than NSO, where the paper has 44%.
 #
 # **What the paper says** (Zhang, Zhang, Liu and Ré, 2025, §3). On $a + b$, weight decay
 # takes 15,000 steps, and its two variants of LIHR take 6,700 and 5,300. LIHR beats every baseline of
@@ -361,12 +361,13 @@ show(named("table_4", full), steps_of(at_full_size), caption, at_full_size)
 # from 27% to 31%, where the paper has a saving of 36%, counted at full accuracy. It saves 37% of NSO's, from 6% to 57%, where the paper has 46%.
 # All three methods then [creep up to 99%](#the-last-percent-on-the-quadratic), and no run stays there.
 # NSO touches it after 58,833 steps on average, and the paper's NSO needs 54,000 to reach 100%. LIHR-RAND touches it after 61,333 steps on average, where the paper has 29,000.
-# Weight decay touches it first under two seeds, and not within 80,000 steps under the other, so at 99% we cannot rank the three.
+# Of the three, weight decay touches it first under two seeds, and not within 80,000 steps under the other, so at 99% we cannot rank them.
 # With `orbit`, 9% of the partners are held-out pairs, and LIHR-RAND touches 99% after 46,100 steps on average. That is sooner than without the leak under every seed,
 # but still later than the paper's LIHR-RAND.
 #
-# LIHR-MAX has two seeds there, and under both it is the first to touch 99%, without the leak. It takes 35,600 and 39,600 steps, where the paper has 30,000.
-# That saves 38% of NSO's steps, from 28% to 46%, and the paper has 44%. The missing seed is the one under which LIHR-RAND is slowest, so this lead may shrink.
+# LIHR-MAX has two seeds there, and under both it is the first to touch 99%, without the leak. It takes 35,600 and 39,600 steps, and does not stay there either. The paper has 30,000, to 100%.
+# That saves 38% of NSO's steps, with an interval from 28% to 46%, and the paper has 44%. The missing seed is LIHR-RAND's slowest and NSO's fastest, so this lead may shrink.
+# It is a lead in steps alone: LIHR-MAX takes no less CPU time than NSO.
 #
 # Steps are not the whole cost, since a step may take several *passes* through the model. And not every run stays at 99%
 # for the ten evaluations that we watch it afterwards. The next table shows both for $a + b$.
@@ -441,7 +442,7 @@ study.table("quadratic_savings", saved, caption, on_quadratic, shown)
 # **Weight decay and NSO wait near the mirror's 10%. LIHR-RAND does not, but they catch up.** Without the leak, its lead is clear up to 96% over weight decay, and up to 97% over NSO.
 # At 98% the intervals hold both zero and the paper's savings.
 # With `orbit` the lead is clear up to 98% over both, and near the paper's savings of 36% and 46%.
-# Under its two seeds, leak-free LIHR-MAX is ahead of both rivals at every level.
+# Under both of its seeds, leak-free LIHR-MAX reaches each level from 95% to 99% before either rival, though two seeds leave some intervals wide.
 # We count the first step that reaches a level, which favours a curve that jumps about as weight decay's does.
 #
 # NSO has the noise without the partners, and these seeds cannot tell it from weight decay. So on this task, unlike on $a + b$, the early lead seems to come from the partners.
@@ -881,14 +882,14 @@ study.table(
 # Here is the same check at the paper's size, on the models that we [examined above](#what-the-models-learn-on-the-quadratic).
 
 # %% tags=["hide-input"]
-numbers = full_size_signs[[*columns, "step", "train_acc"]]
+numbers = full_size_signs.loc[full_size_signs.status == "measured", [*columns, "step", "train_acc"]]
 shown = numbers[list(columns)].rename(columns=columns)
 caption = "Blindness to signs on a² + ab + b² at full size, at the last step."
 study.table("sign_blindness_paper", numbers, caption, full_size_signs, shown, formats)
 
 # %% [markdown]
-# LIHR still raises the cosine, from weight decay's −0.52 to about 0, but $a$ and $-a$ stay distinct, and it [touches 99% under all three seeds](#at-full-size).
-# Over four models, 11 of its 49 errors are that wrong answer, against none of 10 in the one model of weight decay.
+# LIHR still raises the cosine, from weight decay's −0.52 to about 0, but $a$ and $-a$ stay distinct, and [every one of its runs touches 99%](#at-full-size).
+# Over four models of LIHR-RAND, 11 of its 49 errors are that wrong answer, against none of 10 in the one model of weight decay. Over the two of LIHR-MAX, it is 2 of 23.
 #
 # ## Something to try
 #

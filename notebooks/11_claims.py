@@ -23,19 +23,19 @@
 # The abstract of Zhang, Zhang, Liu and Ré (2025) makes three larger claims.
 #
 # **Over 60% fewer steps than the other remedies: not tested.** That is a mean over three tasks, and at the paper's size LIHR-MAX has only two of its three seeds
-# on the third, $a^2 + ab + b^2$. On $a + b$, LIHR-MAX saves 51% of the steps of SAM (sharpness-aware minimisation), and on $a \times b$ it saves 53%,
+# on the third, $a^2 + ab + b^2$. Our reduced runs cannot stand in for that task, as they train it at 50 times the paper's learning rate.
+# On $a + b$, LIHR-MAX saves 51% of the steps of SAM (sharpness-aware minimisation), and on $a \times b$ it saves 53%,
 # where the paper has 67% and 65%.
 # Its closest rival is NSO (noise stability optimisation), and three seeds cannot tell the two apart: on $a + b$, LIHR-MAX saves
 # −9%, with an interval from −78% to 34%. The paper's own table has 36% there. On $a \times b$ they are as hard to tell apart: LIHR-MAX saves
 # 5%, from −90% to 53%, and the paper has 44%. The two seeds of the third task favour the paper: LIHR-MAX saves 38% of NSO's steps there,
-# from 28% to 46%, and the paper has 44%.
+# with an interval from 28% to 46%, and the paper has 44%. The missing seed is LIHR-RAND's slowest and NSO's fastest, so this lead may shrink.
 #
 # Over eight seeds of $a + b$, the simpler LIHR-RAND
 # takes 14% more steps than NSO, where the paper has 19% fewer, so we do not reproduce that lead. With held-out partners
 # it takes 3% more. Either way, it needs fewer passes through the model. These are steps to 99%. The paper counts
 # to 100%, which LIHR-RAND reaches in 5 of its 8 runs before we stop, and NSO in 2. LIHR-RAND fares better on $a^2 + ab + b^2$: it saves 37% of NSO's steps
-# to 95%, with an interval from 6% to 57%, and the paper has 46%. To 99% there it saves −4%, from −71% to 37%. With held-out partners it saves 22%, from −11% to 46%. Our reduced quadratic cannot stand in for
-# the third task, as it trains at 50 times the paper's learning rate.
+# to 95%, with an interval from 6% to 57%, and the paper has 46%. To 99% there it saves −4%, from −71% to 37%. With held-out partners it saves 22%, from −11% to 46%.
 #
 # **16.5% more accuracy for language models: not tested as a whole, but it appears on the arithmetic.** The claim is a mean
 # over six tasks, and our tiny models do not fit the three on graphs. On the other three, under the protocol that we infer for the paper, LIHR-RAND

@@ -317,6 +317,8 @@ def test_lihr_max_on_the_quadratic():
     for other in (rand, leaking_on_the_quadratic()[:2]):
         assert lihr.compare(ours, other).sooner == 2
     assert runs("paper", "lihr_rand", "quad").set_index("seed").steps_to_99.idxmax() == 2
+    assert runs("paper", "nso", "quad").set_index("seed").steps_to_99.idxmin() == 2
+    assert (ours.seconds_to_99 > nso.seconds_to_99).all()
     assert not ours.leak.any()
     theirs = lihr.paper_table(4).query("task == 'quad'").set_index("method").paper
     saved, claimed = (
@@ -327,13 +329,14 @@ def test_lihr_max_on_the_quadratic():
         "README.md",
         f"99% in {saved.saving:.0%} fewer steps than that earlier method, where {claimed}",
     )
-    interval = f"from {saved.low:.0%} to {saved.high:.0%}, and {claimed}"
+    interval = f"with an interval from {saved.low:.0%} to {saved.high:.0%}, and {claimed}"
     says("11", f"saves {saved.saving:.0%} of NSO's steps there, {interval}")
     first, second = ours.steps_to_99
     says(
         "02",
         f"99% in {saved.saving:.0%} fewer steps than NSO, where {claimed}",
-        f"{first:,.0f} and {second:,.0f} steps, where the paper has {theirs.lihr_max:,.0f}",
+        f"It takes {first:,.0f} and {second:,.0f} steps",
+        f"The paper has {theirs.lihr_max:,.0f}, to 100%",
         f"saves {saved.saving:.0%} of NSO's steps, {interval}",
     )
 
@@ -398,7 +401,10 @@ def test_blindness_to_signs_at_full_size():
     plain, ours = signs[signs.arm == "Weight decay"], signs[signs.arm != "Weight decay"]
     assert ours.cosine.abs().max(skipna=False) < 0.1
     assert plain.mirrored.tolist() == [0]
-    says("02", f"{ours.mirrored.sum():.0f} of its {ours.errors.sum():.0f} errors")
+    rand, hardest = (ours[ours.arm.str.startswith(arm)] for arm in ("LIHR-RAND", "LIHR-MAX"))
+    assert (len(rand), len(hardest)) == (4, 2)
+    says("02", f"{rand.mirrored.sum():.0f} of its {rand.errors.sum():.0f} errors")
+    says("02", f"LIHR-MAX, it is {hardest.mirrored.sum():.0f} of {hardest.errors.sum():.0f}")
     says("02", f"from weight decay's {plain.cosine.item():.2f} to about 0")
     says("02", f"against none of {plain.errors.sum():.0f}")
 
