@@ -318,7 +318,7 @@ def test_lihr_max_on_the_quadratic():
         assert lihr.compare(ours, other).sooner == 2
     assert runs("paper", "lihr_rand", "quad").set_index("seed").steps_to_99.idxmax() == 2
     assert runs("paper", "nso", "quad").set_index("seed").steps_to_99.idxmin() == 2
-    assert (ours.seconds_to_99 > nso.seconds_to_99).all()
+    assert (ours.seconds_to_99 / nso.seconds_to_99).between(1, 1.2).all()
     assert not ours.leak.any()
     theirs = lihr.paper_table(4).query("task == 'quad'").set_index("method").paper
     saved, claimed = (
