@@ -368,6 +368,7 @@ show(named("table_4", full), steps_of(at_full_size), caption, at_full_size)
 # LIHR-MAX has two seeds there, and under both it is the first to touch 99%, without the leak. It takes 35,600 and 39,600 steps, and does not stay there either. The paper has 30,000, to 100%.
 # That saves 38% of NSO's steps, with an interval from 28% to 46%, and the paper has 44%. The missing seed is LIHR-RAND's slowest and NSO's fastest, so this lead may shrink.
 # It is a lead in steps alone: on an AMD EPYC, LIHR-MAX takes about as much CPU time as NSO.
+# Data augmentation has one seed, which touches 99% after 69,400 steps. The paper has 53,000 ± 16,000.
 #
 # Steps are not the whole cost, since a step may take several *passes* through the model. And not every run stays at 99%
 # for the ten evaluations that we watch it afterwards. The next table shows both for $a + b$.

@@ -227,13 +227,15 @@ def test_the_product_at_full_size():
 def test_the_quadratic_at_full_size():
     asked = pd.concat(runs("paper", method, "quad") for method in load_profile("paper").methods)
     stored = asked[asked.status != "not run"]
-    seeds = {"lihr_rand": 3, "nso": 3, "weight_decay": 3, "lihr_max": 2}
+    seeds = {"lihr_rand": 3, "nso": 3, "weight_decay": 3, "lihr_max": 2, "data_aug": 1}
     assert stored.method.value_counts().to_dict() == seeds
     ours, decay = (runs("paper", name, "quad") for name in ("lihr_rand", "weight_decay"))
     to_95, to_99 = (lihr.compare(ours, decay, goal) for goal in (0.95, 0.99))
     assert (to_95.sooner, to_99.later, decay.steps_to_99.isna().sum()) == (3, 2, 1)
     assert not stored.held.any()
     theirs = lihr.paper_table(4).query("task == 'quad'").set_index("method").paper
+    augmented = stored.query("method == 'data_aug'").steps_to_99.item()
+    says("02", f"after {augmented:,.0f} steps. The paper has {theirs.data_aug:,.0f} ±")
     saving = 1 - theirs.lihr_rand / theirs.weight_decay
     claimed = f"where the paper has a saving of {saving:.0%}, counted at full accuracy"
     for page in ("02", "README.md"):
