@@ -30,8 +30,8 @@
 # paper's learning rate. At the paper's own setting, over three seeds, LIHR on $a^2 + ab + b^2$ reaches 95% in 29% fewer steps than weight decay
 # and 37% fewer than NSO. By 98% it has no clear lead over either. With held-out inputs as partners, which the paper's algorithm allows, it saves
 # 38% and 45% of the steps to 95%, and still leads at 98%. The paper has 36% and 46%, counted at full accuracy, which no run of ours reaches there.
-# Those figures are for LIHR-RAND, which draws one partner. LIHR-MAX takes the hardest of four, and has run under two of that task's three seeds.
-# With no held-out partners, it reaches 99% in 38% fewer steps than NSO, where the paper has 44%.
+# Those figures are for LIHR-RAND, which draws one partner. LIHR-MAX takes the hardest of four, and keeps its lead on that task.
+# With no held-out partners, it reaches 99% in 37% fewer steps than NSO, where the paper has 44%.
 #
 # **What the paper says** (Zhang, Zhang, Liu and Ré, 2025, §3). On $a + b$, weight decay
 # takes 15,000 steps, and its two variants of LIHR take 6,700 and 5,300. LIHR beats every baseline of
@@ -365,8 +365,8 @@ show(named("table_4", full), steps_of(at_full_size), caption, at_full_size)
 # With `orbit`, 9% of the partners are held-out pairs, and LIHR-RAND touches 99% after 46,100 steps on average. That is sooner than without the leak under every seed,
 # but still later than the paper's LIHR-RAND.
 #
-# LIHR-MAX has two seeds there, and under both it is the first to touch 99%, without the leak. It takes 35,600 and 39,600 steps, and does not stay there either. The paper has 30,000, to 100%.
-# That saves 38% of NSO's steps, with an interval from 28% to 46%, and the paper has 44%. The missing seed is LIHR-RAND's slowest and NSO's fastest, so this lead may shrink.
+# Leak-free LIHR-MAX touches 99% before all of these under every seed, though it does not stay there either. It takes 37,100 steps on average, and the paper has 30,000, to 100%.
+# That saves 37% of NSO's steps, with an interval from 33% to 41%, and the paper has 44%.
 # It is a lead in steps alone: on an AMD EPYC, LIHR-MAX takes about as much CPU time as NSO.
 # Data augmentation has one seed, which touches 99% after 69,400 steps. The paper has 53,000 ± 16,000.
 #
@@ -427,10 +427,8 @@ study.figure("quadratic_curves", figure, on_quadratic, alt=alt)
 is_lihr = on_quadratic.method.str.startswith("lihr")
 saved = pd.DataFrame(
     {"arm": arm, "rival": rival, "accuracy": goal, **asdict(lihr.compare(ours, runs, goal))}
-    for arm, ours in begun(on_quadratic[is_lihr], ["arm", "seed"]).groupby("arm", sort=False)
-    for rival, runs in on_quadratic[~is_lihr & on_quadratic.seed.isin(ours.seed)].groupby(
-        "arm", sort=False
-    )
+    for arm, ours in on_quadratic[is_lihr].groupby("arm", sort=False)
+    for rival, runs in on_quadratic[~is_lihr].groupby("arm", sort=False)
     for goal in (0.95, 0.96, 0.97, 0.98, 0.99)
 )
 shown = saved.assign(accuracy=saved.accuracy.map("{:.0%}".format))
@@ -443,7 +441,7 @@ study.table("quadratic_savings", saved, caption, on_quadratic, shown)
 # **Weight decay and NSO wait near the mirror's 10%. LIHR-RAND does not, but they catch up.** Without the leak, its lead is clear up to 96% over weight decay, and up to 97% over NSO.
 # At 98% the intervals hold both zero and the paper's savings.
 # With `orbit` the lead is clear up to 98% over both, and near the paper's savings of 36% and 46%.
-# Under both of its seeds, leak-free LIHR-MAX reaches each level from 95% to 99% before either rival, though two seeds leave some intervals wide.
+# LIHR-MAX keeps its lead without the leak: under every seed, it reaches each level from 95% to 99% before either rival.
 # We count the first step that reaches a level, which favours a curve that jumps about as weight decay's does.
 #
 # NSO has the noise without the partners, and these seeds cannot tell it from weight decay. So on this task, unlike on $a + b$, the early lead seems to come from the partners.
@@ -499,7 +497,7 @@ study.table("quadratic_errors", numbers, caption, errors, shown, {"Step": "{:,.0
 #   So it has two negatives in training, one or none.
 #   If the model recalls their answer, it must fail where there is none. If it knows the formula, it will not.
 #
-# We measure the three runs with `orbit`, the two of LIHR-MAX, seed 0 of weight decay and of leak-free LIHR-RAND, and an untrained model.
+# We measure the three runs with `orbit`, the three of LIHR-MAX, seed 0 of weight decay and of leak-free LIHR-RAND, and an untrained model.
 
 
 # %% tags=["plan"]
@@ -560,7 +558,7 @@ study.table("quadratic_symmetries", numbers, caption, learnt, shown, formats)
 # **These models have learnt a second symmetry, and seem not to have learnt the formula.** Training raises the cosine between a pair and its negative from about 0 to 0.8 or more.
 # That is the telling column, since even an untrained model treats pairs alike if they share an operand. For the other eight pairs of the orbit, the cosine ends under 0.2.
 #
-# The errors agree. The trained models miss 3% of the pairs with two negatives in training, 32% of those with one, and every pair with none, even where `orbit` has shown it as a partner.
+# The errors agree. The trained models miss 4% of the pairs with two negatives in training, 31% of those with one, and every pair with none, even where `orbit` has shown it as a partner.
 # Our splits have only 10 pairs of that last kind, though, and they come down to four cases by mirror and sign. A pair with $a = b$ has at most one negative, which explains a part of their errors.
 #
 # This would be why no run of ours reaches 100%: each split has 2 to 6 held-out pairs with nothing to recall. The paper's models reach about 100%, and we see three possible reasons.
@@ -622,6 +620,7 @@ show("table_1", ratios, caption, methods, shown)
 
 # %% [markdown]
 # Above 1, a method is slower than LIHR-MAX. On $a + b$ at full size, weight decay takes 1.6 times its steps, against 2.8 in the paper.
+# On $a^2 + ab + b^2$, NSO takes 1.6 times its steps, near the paper's 1.8. But LIHR-RAND takes 1.7 times, where the paper has the two variants level, and we have not found why.
 #
 # ## What does the work?
 #
@@ -890,7 +889,7 @@ study.table("sign_blindness_paper", numbers, caption, full_size_signs, shown, fo
 
 # %% [markdown]
 # LIHR still raises the cosine, from weight decay's −0.52 to about 0, but $a$ and $-a$ stay distinct, and [every one of its runs touches 99%](#at-full-size).
-# Over four models of LIHR-RAND, 11 of its 49 errors are that wrong answer, against none of 10 in the one model of weight decay. Over the two of LIHR-MAX, it is 2 of 23.
+# Over four models of LIHR-RAND, 11 of its 49 errors are that wrong answer, against none of 10 in the one model of weight decay. Over the three of LIHR-MAX, it is 7 of 37.
 #
 # ## Something to try
 #

@@ -22,14 +22,17 @@
 # With held-out inputs as partners, which the paper's algorithm allows, it saves 38% of weight decay's steps to 95%, and still 30% to 98%.
 # The abstract of Zhang, Zhang, Liu and Ré (2025) makes three larger claims.
 #
-# **Over 60% fewer steps than the other remedies: not tested.** That is a mean over three tasks, and at the paper's size LIHR-MAX has only two of its three seeds
-# on the third, $a^2 + ab + b^2$. Our reduced runs cannot stand in for that task, as they train it at 50 times the paper's learning rate.
-# On $a + b$, LIHR-MAX saves 51% of the steps of SAM (sharpness-aware minimisation), and on $a \times b$ it saves 53%,
-# where the paper has 67% and 65%.
-# Its closest rival is NSO (noise stability optimisation), and three seeds cannot tell the two apart: on $a + b$, LIHR-MAX saves
-# −9%, with an interval from −78% to 34%. The paper's own table has 36% there. On $a \times b$ they are as hard to tell apart: LIHR-MAX saves
-# 5%, from −90% to 53%, and the paper has 44%. The two seeds of the third task favour the paper: LIHR-MAX saves 38% of NSO's steps there,
-# with an interval from 28% to 46%, and the paper has 44%. The missing seed is LIHR-RAND's slowest and NSO's fastest, so this lead may shrink.
+# **Over 60% fewer steps than the other remedies: inconclusive as a whole, and reproduced on the hardest task.** The claim is a mean over three tasks.
+# It sets LIHR-MAX, which takes the hardest of four partners, against its closest rival, NSO (noise stability optimisation).
+# At the paper's size, LIHR-MAX saves 13% of NSO's steps, with a 95% interval from −16% to 35%. So three seeds do not settle whether it leads at all,
+# and the interval stops short of the 42% that the paper's own table gives. These runs take no held-out partners, and count steps to 99% where the paper counts to 100%. Either choice may cost LIHR some of its lead.
+#
+# - On $a^2 + ab + b^2$, LIHR-MAX saves 37% of NSO's steps, with an interval from 33% to 41%, and the paper has 44%.
+# - On $a + b$ it saves −9%, with an interval from −78% to 34%, and the paper has 36%.
+# - On $a \times b$ it saves 5%, with an interval from −90% to 53%, and the paper has 44%.
+#
+# The claim also names SAM (sharpness-aware minimisation), which we have not run on $a^2 + ab + b^2$ at this size.
+# On $a + b$, LIHR-MAX saves 51% of the steps of SAM, and on $a \times b$ it saves 53%, where the paper has 67% and 65%.
 #
 # Over eight seeds of $a + b$, the simpler LIHR-RAND
 # takes 14% more steps than NSO, where the paper has 19% fewer, so we do not reproduce that lead. With held-out partners
@@ -230,8 +233,7 @@ def by_task(name: str, claim: str, reading: str, heading: str, caption: str) -> 
 # %% [markdown]
 # ## The abstract's claims, task by task
 #
-# Each task is held to the paper's figure for that task. A mean takes all of its tasks at one size, so the first table's is
-# from the reduced runs, and is not the mean of the rows above it.
+# Each task is held to the paper's figure for that task.
 
 # %%
 caption = "The share of NSO's steps to 99% that LIHR-MAX saves. A negative one is a loss."

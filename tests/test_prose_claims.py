@@ -21,25 +21,38 @@ def row(claim, task="all", reading="as claimed"):
     return ledger().query("claim == @claim and task == @task and reading == @reading").iloc[0]
 
 
-def test_the_abstracts_three_claims_are_not_tested_and_why():
-    for claim, condition in [("T9", "rate"), ("L1", "fit"), ("L10", "forced")]:
+def test_the_abstracts_claim_on_steps():
+    whole, hardest = row("T9"), row("T9", "quad")
+    assert (whole.verdict, whole.profile, whole["count"]) == ("inconclusive", "paper", 3)
+    assert whole.low < 0 < whole.high < whole.paper
+    assert (hardest.verdict, hardest.profile) == ("reproduced", "paper")
+    interval = f"with a 95% interval from {whole.low:.0%} to {whole.high:.0%}"
+    says("README.md", f"saves {whole.ours:.0%}, {interval}", f"table has {whole.paper:.0%}")
+    says("11", f"saves {whole.ours:.0%} of NSO's steps, {interval}", f"the {whole.paper:.0%} that")
+    for task in ("add", "mul"):
+        own = row("T9", task)
+        assert own.verdict == "inconclusive"
+        interval = f"with an interval from {own.low:.0%} to {own.high:.0%}"
+        says("11", f"saves {own.ours:.0%}, {interval}, and the paper has {own.paper:.0%}")
+
+
+def test_the_abstracts_other_claims_are_not_tested_and_why():
+    for claim, condition in [("T10", "rate"), ("L1", "fit"), ("L10", "forced")]:
         assert row(claim).verdict == "not tested"
         assert condition in row(claim).stopped_by
     for graphs in ("triangle_count", "shortest_distance", "node_degree"):
         assert "fit" in row("L1", graphs).stopped_by
     at_full_size = ledger().query("profile == 'paper' and topic == 'training'")
-    assert set(at_full_size.query("claim == 'T9'").task) == {"add", "mul"}
+    assert set(at_full_size.query("claim == 'T10'").task) == {"add", "mul"}
     assert set(at_full_size.task) == {"all", "add", "mul", "quad"}
     assert (row("T1", "quad").profile, row("T1", "quad").verdict) == ("paper", "not tested")
     assert row("T1").quantity == f"{row('T1', 'quad').quantity}, on a + b"
 
 
 def test_the_opening_on_steps():
-    decay, sam, nso = row("T1"), row("T10", "add"), row("T9", "add")
-    assert {decay.profile, sam.profile, nso.profile} == {"paper"}
+    decay, sam = row("T1"), row("T10", "add")
+    assert {decay.profile, sam.profile} == {"paper"}
     assert min(decay.low, sam.low) > 0
-    product = row("T9", "mul")
-    assert (nso.verdict, product.verdict) == ("inconclusive", "inconclusive")
     simpler, leaking = row("T4"), row("T4", reading="whole orbit")
     assert (simpler.verdict, simpler["count"], leaking["count"]) == ("not reproduced", 8, 8)
     assert leaking.high < simpler.paper
@@ -50,10 +63,6 @@ def test_the_opening_on_steps():
         f"saves {sam.ours:.0%} of the steps of SAM",
         f"it saves {row('T10', 'mul').ours:.0%}",
         f"where the paper has {sam.paper:.0%} and {row('T10', 'mul').paper:.0%}",
-        f"saves {nso.ours:.0%}, with an interval from {nso.low:.0%} to {nso.high:.0%}",
-        f"own table has {nso.paper:.0%}",
-        f"saves {product.ours:.0%}, from {product.low:.0%} to {product.high:.0%}",
-        f"and the paper has {product.paper:.0%}",
         f"{-simpler.ours:.0%} more steps than NSO, where the paper has {simpler.paper:.0%} fewer",
         f"it takes {-leaking.ours:.0%} more",
     )
@@ -164,8 +173,7 @@ def test_what_the_verdicts_on_the_measure_leave_out():
 
 def test_a_mean_that_lacks_a_task_gives_the_others_at_the_papers_size():
     table = published("claims_training").set_index("claim")
-    for claim in ("T9", "T10"):
-        each = f"{row(claim, 'add').text} on a + b and {row(claim, 'mul').text} on a × b."
-        rest = "The rest is about the reduced runs."
-        assert table.tasks_alone[claim].strip() == f"At the paper's size, it saves {each} {rest}"
+    each = f"{row('T10', 'add').text} on a + b and {row('T10', 'mul').text} on a × b."
+    rest = "The rest is about the reduced runs."
+    assert table.tasks_alone["T10"].strip() == f"At the paper's size, it saves {each} {rest}"
     assert "just to fit" in table.reason["T21"]

@@ -178,7 +178,7 @@ def test_figure_2a_at_full_size():
 
 def test_tables_4_and_1():
     table = published("table_4_paper").dropna(subset="mean_to_99").set_index("method")
-    assert table.task.value_counts().to_dict() == {"add": 9, "mul": 9, "quad": 3}
+    assert table.task.value_counts().to_dict() == {"add": 9, "mul": 9, "quad": 4}
     table = table[table.task == "add"]
     assert (table.mean_to_99 - table.paper)[["lihr_rand", "lihr_max"]].abs().max() < 1000
     ours = runs("paper", "lihr_rand")
@@ -227,7 +227,7 @@ def test_the_product_at_full_size():
 def test_the_quadratic_at_full_size():
     asked = pd.concat(runs("paper", method, "quad") for method in load_profile("paper").methods)
     stored = asked[asked.status != "not run"]
-    seeds = {"lihr_rand": 3, "nso": 3, "weight_decay": 3, "lihr_max": 2, "data_aug": 1}
+    seeds = {"lihr_rand": 3, "nso": 3, "weight_decay": 3, "lihr_max": 3, "data_aug": 1}
     assert stored.method.value_counts().to_dict() == seeds
     ours, decay = (runs("paper", name, "quad") for name in ("lihr_rand", "weight_decay"))
     to_95, to_99 = (lihr.compare(ours, decay, goal) for goal in (0.95, 0.99))
@@ -312,14 +312,12 @@ def test_the_leak_on_the_quadratic():
 
 def test_lihr_max_on_the_quadratic():
     ours, nso, decay, rand = (
-        runs("paper", m, "quad")[:2] for m in ("lihr_max", "nso", "weight_decay", "lihr_rand")
+        runs("paper", m, "quad") for m in ("lihr_max", "nso", "weight_decay", "lihr_rand")
     )
     for rival, goal in product((decay, nso), (0.95, 0.96, 0.97, 0.98, 0.99)):
-        assert lihr.compare(ours, rival, goal).sooner == 2
-    for other in (rand, leaking_on_the_quadratic()[:2]):
-        assert lihr.compare(ours, other).sooner == 2
-    assert runs("paper", "lihr_rand", "quad").set_index("seed").steps_to_99.idxmax() == 2
-    assert runs("paper", "nso", "quad").set_index("seed").steps_to_99.idxmin() == 2
+        assert lihr.compare(ours, rival, goal).sooner == 3
+    for other in (rand, leaking_on_the_quadratic()):
+        assert lihr.compare(ours, other).sooner == 3
     assert (ours.seconds_to_99 / nso.seconds_to_99).between(1, 1.2).all()
     assert not ours.leak.any()
     theirs = lihr.paper_table(4).query("task == 'quad'").set_index("method").paper
@@ -332,13 +330,16 @@ def test_lihr_max_on_the_quadratic():
         f"99% in {saved.saving:.0%} fewer steps than that earlier method, where {claimed}",
     )
     interval = f"with an interval from {saved.low:.0%} to {saved.high:.0%}, and {claimed}"
-    says("11", f"saves {saved.saving:.0%} of NSO's steps there, {interval}")
-    first, second = ours.steps_to_99
+    says("11", f"saves {saved.saving:.0%} of NSO's steps, {interval}")
+    unit = ours.steps_to_99.mean(skipna=False)
+    table_1 = lihr.paper_table(1).query("task == 'quad'").set_index("method").paper
+    assert table_1.lihr_rand == table_1.lihr_max
     says(
         "02",
         f"99% in {saved.saving:.0%} fewer steps than NSO, where {claimed}",
-        f"It takes {first:,.0f} and {second:,.0f} steps",
-        f"The paper has {theirs.lihr_max:,.0f}, to 100%",
+        f"It takes {unit:,.0f} steps on average, and the paper has {theirs.lihr_max:,.0f}, to 100%",
+        f"{nso.steps_to_99.mean() / unit:.1f} times its steps, near the paper's {table_1.nso}",
+        f"LIHR-RAND takes {rand.steps_to_99.mean() / unit:.1f} times",
         f"saves {saved.saving:.0%} of NSO's steps, {interval}",
     )
 
@@ -346,7 +347,7 @@ def test_lihr_max_on_the_quadratic():
 def test_the_last_percent_on_the_quadratic():
     errors = published("quadratic_errors")
     stored = pd.concat(runs("paper", m, "quad") for m in ("weight_decay", "nso", "lihr_rand"))
-    stored = pd.concat([stored, leaking_on_the_quadratic(), runs("paper", "lihr_max", "quad")[:2]])
+    stored = pd.concat([stored, leaking_on_the_quadratic(), runs("paper", "lihr_max", "quad")])
     _, _, _, fewest, *_, most = sorted(errors.equal_wrong)
     assert stored.steps_to_100.isna().all()
     # The three kinds cover the held-out pairs, and their errors are those that training recorded.
@@ -373,7 +374,7 @@ def test_the_last_percent_on_the_quadratic():
 def test_what_the_models_learn_on_the_quadratic():
     table = published("quadratic_symmetries")
     untrained, trained = table.iloc[0], table[table.step > 0]
-    assert len(trained) == 7
+    assert len(trained) == 8
     assert abs(untrained.negative) < 0.05 < 0.5 < min(untrained.mirror, untrained.rest)
     assert trained.rest.max() < 0.2 < 0.8 <= trained.negative.min()
     for seed, run in enumerate(leaking_on_the_quadratic().run):
@@ -404,7 +405,7 @@ def test_blindness_to_signs_at_full_size():
     assert ours.cosine.abs().max(skipna=False) < 0.1
     assert plain.mirrored.tolist() == [0]
     rand, hardest = (ours[ours.arm.str.startswith(arm)] for arm in ("LIHR-RAND", "LIHR-MAX"))
-    assert (len(rand), len(hardest)) == (4, 2)
+    assert (len(rand), len(hardest)) == (4, 3)
     says("02", f"{rand.mirrored.sum():.0f} of its {rand.errors.sum():.0f} errors")
     says("02", f"LIHR-MAX, it is {hardest.mirrored.sum():.0f} of {hardest.errors.sum():.0f}")
     says("02", f"from weight decay's {plain.cosine.item():.2f} to about 0")
