@@ -27,10 +27,10 @@
 # takes 10,612. Random partners do just as well, and a method with weight noise and no partners (NSO) takes fewer steps,
 # though more computing. At a reduced size, the shared label matters only once the partner is 40% of the mix, where it
 # prevents harm. There, LIHR helps on all four basic operations. It falls short on the two quadratics, but those train at 50 times the
-# paper's learning rate. At the paper's own setting, over three seeds, LIHR on $a^2 + ab + b^2$ reaches 95% in 29% fewer steps than weight decay
+# paper's learning rate. At the paper's own setting, over three seeds on $a^2 + ab + b^2$, the variant that draws one partner (LIHR-RAND) reaches 95% in 29% fewer steps than weight decay
 # and 37% fewer than NSO. By 98% it has no clear lead over either. With held-out inputs as partners, which the paper's algorithm allows, it saves
 # 38% and 45% of the steps to 95%, and still leads at 98%. The paper has 36% and 46%, counted at full accuracy, which no run of ours reaches there.
-# Those figures are for LIHR-RAND, which draws one partner. LIHR-MAX takes the hardest of four, and keeps its lead on that task.
+# LIHR-MAX, which takes the hardest of several partners, keeps its lead on that task.
 # With no held-out partners, it reaches 99% in 37% fewer steps than NSO, where the paper has 44%.
 #
 # **What the paper says** (Zhang, Zhang, Liu and Ré, 2025, §3). On $a + b$, weight decay
@@ -357,7 +357,7 @@ show(named("table_4", full), steps_of(at_full_size), caption, at_full_size)
 #
 # On both tasks LIHR is steady: its steps vary less from seed to seed than those of weight decay, dropout, SAM, Frob-SAM, NSO or augmentation.
 #
-# On $a^2 + ab + b^2$ we have three seeds of weight decay, NSO and LIHR-RAND. Leak-free LIHR-RAND passes 95% before the other two under every seed. It saves 29% of weight decay's steps to there, with an interval
+# On $a^2 + ab + b^2$, leak-free LIHR-RAND passes 95% before weight decay and NSO under each of the three seeds. It saves 29% of weight decay's steps to there, with an interval
 # from 27% to 31%, where the paper has a saving of 36%, counted at full accuracy. It saves 37% of NSO's, from 6% to 57%, where the paper has 46%.
 # All three methods then [creep up to 99%](#the-last-percent-on-the-quadratic), and no run stays there.
 # NSO touches it after 58,833 steps on average, and the paper's NSO needs 54,000 to reach 100%. LIHR-RAND touches it after 61,333 steps on average, where the paper has 29,000.
@@ -367,7 +367,7 @@ show(named("table_4", full), steps_of(at_full_size), caption, at_full_size)
 #
 # Leak-free LIHR-MAX touches 99% before all of these under every seed, though it does not stay there either. It takes 37,100 steps on average, and the paper has 30,000, to 100%.
 # That saves 37% of NSO's steps, with an interval from 33% to 41%, and the paper has 44%.
-# It is a lead in steps alone: on an AMD EPYC, LIHR-MAX takes about as much CPU time as NSO.
+# It is a lead in steps alone: LIHR-MAX makes more passes through the model than NSO and, on an AMD EPYC, takes no less CPU time.
 # Data augmentation has one seed, which touches 99% after 69,400 steps. The paper has 53,000 ± 16,000.
 #
 # Steps are not the whole cost, since a step may take several *passes* through the model. And not every run stays at 99%

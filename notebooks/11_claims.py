@@ -16,29 +16,31 @@
 # %% [markdown]
 # # 11. Does the paper hold?
 #
-# In part, as far as we can test it. LIHR does shorten grokking: on $a + b$ at the paper's size, it saves 40% of the steps
+# In part, as far as we can test it. LIHR does shorten grokking. On $a + b$ at the paper's size, LIHR-RAND, the variant that draws one partner, saves 40% of the steps
 # of plain weight decay, where the paper has 55%. On $a^2 + ab + b^2$ it saves 29% of the steps to 95% accuracy, where the paper has a saving of 36%,
 # counted at full accuracy. But our three seeds show [no clear lead by 98%](02_lihr_training.ipynb#the-last-percent-on-the-quadratic), and at our usual 99% they give no verdict.
 # With held-out inputs as partners, which the paper's algorithm allows, it saves 38% of weight decay's steps to 95%, and still 30% to 98%.
 # The abstract of Zhang, Zhang, Liu and Ré (2025) makes three larger claims.
 #
-# **Over 60% fewer steps than the other remedies: inconclusive as a whole, and reproduced on the hardest task.** The claim is a mean over three tasks.
-# It sets LIHR-MAX, which takes the hardest of four partners, against its closest rival, NSO (noise stability optimisation).
-# At the paper's size, LIHR-MAX saves 13% of NSO's steps, with a 95% interval from −16% to 35%. So three seeds do not settle whether it leads at all,
-# and the interval stops short of the 42% that the paper's own table gives. These runs take no held-out partners, and count steps to 99% where the paper counts to 100%. Either choice may cost LIHR some of its lead.
+# **Over 60% fewer steps than the other remedies: inconclusive, though the hardest task comes close to the paper's table.** The claim is a mean over three tasks.
+# It sets LIHR-MAX, which takes the hardest of several partners (four, by our choice), against its closest rival, NSO (noise stability optimisation).
+# We compare with the paper's table, where LIHR-MAX takes 42% fewer steps than NSO. Put the other way, NSO takes 72% more.
+# At the paper's size, our LIHR-MAX saves 13% of NSO's steps, with a 95% interval from −16% to 35%. So three seeds do not settle whether it leads at all,
+# and the interval stops short of the table's figure.
 #
 # - On $a^2 + ab + b^2$, LIHR-MAX saves 37% of NSO's steps, with an interval from 33% to 41%, and the paper has 44%.
-# - On $a + b$ it saves −9%, with an interval from −78% to 34%, and the paper has 36%.
 # - On $a \times b$ it saves 5%, with an interval from −90% to 53%, and the paper has 44%.
+# - On $a + b$ it saves −9%, which is a loss, with an interval from −78% to 34%, and the paper has 36%.
 #
-# The claim also names SAM (sharpness-aware minimisation), which we have not run on $a^2 + ab + b^2$ at this size.
-# On $a + b$, LIHR-MAX saves 51% of the steps of SAM, and on $a \times b$ it saves 53%, where the paper has 67% and 65%.
+# Most of the gap is the rival's: on $a + b$ and $a \times b$, our NSO takes about 30% fewer steps than the paper's. Two of our choices may cost LIHR-MAX some lead too.
+# We have not run it with held-out partners at this size. And we count steps to 99% where the paper counts to 100%, which on those two tasks
+# LIHR-MAX reaches in 5 of 6 runs before we stop, and NSO in 1.
 #
-# Over eight seeds of $a + b$, the simpler LIHR-RAND
-# takes 14% more steps than NSO, where the paper has 19% fewer, so we do not reproduce that lead. With held-out partners
-# it takes 3% more. Either way, it needs fewer passes through the model. These are steps to 99%. The paper counts
-# to 100%, which LIHR-RAND reaches in 5 of its 8 runs before we stop, and NSO in 2. LIHR-RAND fares better on $a^2 + ab + b^2$: it saves 37% of NSO's steps
-# to 95%, with an interval from 6% to 57%, and the paper has 46%. To 99% there it saves −4%, from −71% to 37%. With held-out partners it saves 22%, from −11% to 46%.
+# The claim names two more rivals, and neither has all three seeds on $a^2 + ab + b^2$ at this size. On $a + b$, LIHR-MAX saves 51% of the steps of SAM (sharpness-aware minimisation),
+# and on $a \times b$ it saves 53%, where the paper has 67% and 65%. Our GrokTransfer beats LIHR-MAX on both, but it is over four times as fast as the paper's, so it gives no verdict.
+#
+# Over eight seeds of $a + b$, the simpler LIHR-RAND takes 14% more steps than NSO, where the paper has 19% fewer, so we do not reproduce that lead. With held-out partners
+# it takes 3% more. Either way it computes fewer gradients, since a step of NSO needs two. On $a^2 + ab + b^2$ it saves 37% of NSO's steps to 95%, but has no clear lead at 99%.
 #
 # **16.5% more accuracy for language models: not tested as a whole, but it appears on the arithmetic.** The claim is a mean
 # over six tasks, and our tiny models do not fit the three on graphs. On the other three, under the protocol that we infer for the paper, LIHR-RAND
@@ -89,7 +91,7 @@ print(study)
 #
 # | Results | The protocol that gives the verdict | Why |
 # | --- | --- | --- |
-# | Steps to grok (Tables 1, 4, 7) | Leak-free partners, and 99% on held-out pairs. Where LIHR then misses 99% or falls short of a claim, we try partners from the whole orbit too | The paper's augmentation is no faster than weight decay there, which fits only leak-free draws |
+# | Steps to grok (Tables 1, 4, 7) | Leak-free partners, and 99% on held-out pairs. Where LIHR then misses 99%, or the verdict would go against it, we try partners from the whole orbit too | The paper's augmentation is no faster than weight decay there, which fits only leak-free draws |
 # | Language models (Tables 2, 5) | The whole orbit, scored on all pairs | That is Algorithm 1 as printed, and §2.1 draws the test set independently of the training set |
 # | Out of domain (Table 6) | None | Modulo $p$, the printed transforms never make a large operand |
 #
@@ -260,15 +262,17 @@ of_the_paper = ledger[ledger["made_in"] == "paper"]
 training = of_the_paper.query("topic == 'training'")
 
 # A mean that lacks a task at the paper's size still tells of the tasks that it has there.
-alone = everything.query("profile == 'paper' and reading == 'as claimed' and stopped_by.isna()")
+alone = everything.query("profile == 'paper' and reading == 'as claimed'")
 alone = alone[alone["claim"].isin(training.query("profile != 'paper'")["claim"])]
 
 
 def tasks_alone(claim: str) -> str:
     own = alone[alone["claim"] == claim]
-    saves = " and ".join(f"{row.text} on {TITLES[row.task]}" for row in own.itertuples())
+    tested = own[own["stopped_by"].isna()]
+    saves = " and ".join(f"{row.text} on {TITLES[row.task]}" for row in tested.itertuples())
+    found = [f"it saves {saves}."] * bool(saves) + [*own.query("stopped_by == 'regime'")["reason"]]
     rest = "The rest is about the reduced runs."
-    return f"At the paper's size, it saves {saves}. {rest} " if saves else ""
+    return f"At the paper's size, {' '.join(found)} {rest} " if found else ""
 
 
 training = training.assign(tasks_alone=training["claim"].map(tasks_alone))

@@ -27,13 +27,28 @@ def test_the_abstracts_claim_on_steps():
     assert whole.low < 0 < whole.high < whole.paper
     assert (hardest.verdict, hardest.profile) == ("reproduced", "paper")
     interval = f"with a 95% interval from {whole.low:.0%} to {whole.high:.0%}"
-    says("README.md", f"saves {whole.ours:.0%}, {interval}", f"table has {whole.paper:.0%}")
-    says("11", f"saves {whole.ours:.0%} of NSO's steps, {interval}", f"the {whole.paper:.0%} that")
+    says("README.md", f"saves {whole.ours:.0%}, {interval}", f"table gives {whole.paper:.0%}")
+    says("11", f"saves {whole.ours:.0%} of NSO's steps, {interval}")
+    more = whole.says.split("the other ")[1]
+    says("11", f"takes {whole.paper:.0%} fewer steps than NSO. Put the other way, NSO {more}")
     for task in ("add", "mul"):
         own = row("T9", task)
         assert own.verdict == "inconclusive"
         interval = f"with an interval from {own.low:.0%} to {own.high:.0%}"
-        says("11", f"saves {own.ours:.0%}, {interval}, and the paper has {own.paper:.0%}")
+        ours = f"{own.ours:.0%}" + ", which is a loss" * int(own.ours < 0)
+        says("11", f"saves {ours}, {interval}, and the paper has {own.paper:.0%}")
+
+
+def test_where_the_gap_to_the_abstracts_claim_on_steps_comes_from():
+    table = published("table_4_paper").query("task in ['add', 'mul']").set_index(["method", "task"])
+    share = table.mean_to_99 / table.paper
+    assert share["nso"].between(0.69, 0.71).all()
+    assert (1 / share["nso"] > share["lihr_max"]).all()
+    assert share["grok_transfer"].max() < 1 / 4
+    assert (table.mean_to_99["grok_transfer"] < table.mean_to_99["lihr_max"]).all()
+    runs = lihr.Study("paper", train=False).runs(["add", "mul"], ["lihr_max", "nso"])
+    ours, theirs = runs.groupby("arm", sort=False).steps_to_100.count()
+    says("11", f"reaches in {ours} of 6 runs before we stop, and NSO in {theirs}")
 
 
 def test_the_abstracts_other_claims_are_not_tested_and_why():
@@ -66,11 +81,6 @@ def test_the_opening_on_steps():
         f"{-simpler.ours:.0%} more steps than NSO, where the paper has {simpler.paper:.0%} fewer",
         f"it takes {-leaking.ours:.0%} more",
     )
-    runs = lihr.Study("paper", train=False).runs(
-        "add", ["lihr_rand", "nso"], range(8), stored_only=True
-    )
-    ours, theirs = runs.groupby("arm", sort=False).steps_to_100.count()
-    says("11", f"reaches in {ours} of its 8 runs before we stop, and NSO in {theirs}")
 
 
 def test_the_opening_on_language_models():
@@ -176,4 +186,5 @@ def test_a_mean_that_lacks_a_task_gives_the_others_at_the_papers_size():
     each = f"{row('T10', 'add').text} on a + b and {row('T10', 'mul').text} on a × b."
     rest = "The rest is about the reduced runs."
     assert table.tasks_alone["T10"].strip() == f"At the paper's size, it saves {each} {rest}"
+    assert row("T11", "mul").reason in table.tasks_alone["T11"]
     assert "just to fit" in table.reason["T21"]

@@ -277,10 +277,9 @@ def test_how_far_the_lead_on_the_quadratic_lasts():
     says(
         "11",
         "no clear lead by 98%",
-        f"saves {to_95.saving:.0%} of NSO's steps to 95%",
-        f"from {to_95.low:.0%} to {to_95.high:.0%}, and {claimed}",
-        f"saves {to_99.saving:.0%}, from {to_99.low:.0%} to {to_99.high:.0%}",
+        f"saves {to_95.saving:.0%} of NSO's steps to 95%, but has no clear lead at 99%",
     )
+    assert to_99.low < 0 < to_99.high
 
 
 def test_the_leak_on_the_quadratic():
@@ -302,12 +301,8 @@ def test_the_leak_on_the_quadratic():
         f"touches 99% after {ours.steps_to_99.mean(skipna=False):,.0f} steps",
         f"the paper's savings of {claimed}",
     )
-    to_98, to_99 = lihr.compare(ours, decay, 0.98), lihr.compare(ours, nso)
-    says(
-        "11",
-        f"saves {first} of weight decay's steps to 95%, and still {to_98.saving:.0%} to 98%",
-        f"held-out partners it saves {to_99.saving:.0%}, from {to_99.low:.0%} to {to_99.high:.0%}",
-    )
+    to_98 = lihr.compare(ours, decay, 0.98).saving
+    says("11", f"saves {first} of weight decay's steps to 95%, and still {to_98:.0%} to 98%")
 
 
 def test_lihr_max_on_the_quadratic():
@@ -319,6 +314,7 @@ def test_lihr_max_on_the_quadratic():
     for other in (rand, leaking_on_the_quadratic()):
         assert lihr.compare(ours, other).sooner == 3
     assert (ours.seconds_to_99 / nso.seconds_to_99).between(1, 1.2).all()
+    assert (ours.passes_to_99 > nso.passes_to_99).all()
     assert not ours.leak.any()
     theirs = lihr.paper_table(4).query("task == 'quad'").set_index("method").paper
     saved, claimed = (
@@ -327,7 +323,7 @@ def test_lihr_max_on_the_quadratic():
     )
     says(
         "README.md",
-        f"99% in {saved.saving:.0%} fewer steps than that earlier method, where {claimed}",
+        f"99% in {saved.saving:.0%} fewer steps than NSO, where {claimed}",
     )
     interval = f"with an interval from {saved.low:.0%} to {saved.high:.0%}, and {claimed}"
     says("11", f"saves {saved.saving:.0%} of NSO's steps, {interval}")
