@@ -368,7 +368,10 @@ show(named("table_4", full), steps_of(at_full_size), caption, at_full_size)
 # Leak-free LIHR-MAX touches 99% before all of these under every seed, though it does not stay there either. It takes 37,100 steps on average, and the paper has 30,000, to 100%.
 # That saves 37% of NSO's steps, with an interval from 33% to 41%, and the paper has 44%.
 # It is a lead in steps alone: LIHR-MAX makes more passes through the model than NSO and, on an AMD EPYC, takes no less CPU time.
-# Data augmentation has one seed, which touches 99% after 69,400 steps. The paper has 53,000 ± 16,000.
+#
+# Data augmentation touches 99% after 63,100 steps on average, and the paper has 53,000 ± 16,000. It keeps pace with weight decay to 95%, as it should, since without the leak it only redraws the training set.
+# Our GrokTransfer fails on this task, and never gets 60% of its training set right. Its tiny first network gives $a$ and $-a$ nearly one embedding,
+# which leaves the transformer [blind to signs](#why-lihr-falls-short-on-the-reduced-quadratic). The paper's takes 68,000 steps, so ours is no test of that comparison either.
 #
 # Steps are not the whole cost, since a step may take several *passes* through the model. And not every run stays at 99%
 # for the ten evaluations that we watch it afterwards. The next table shows both for $a + b$.
@@ -860,7 +863,8 @@ arms = [lihr.Arm("weight_decay", "Weight decay", lr=usual_rate)]
 arms += [lihr.Arm("lihr_rand", "LIHR-RAND", lr=usual_rate)]
 noted = ["cosine", "errors", "mirrored"]
 signs = size.measure(sign_blindness, size.runs("quad", arms), columns=noted)
-full_size_signs = full.measure(sign_blindness, examined, columns=noted)
+with_transfer = pd.concat([examined, full.runs("quad", "grok_transfer")], ignore_index=True)
+full_size_signs = full.measure(sign_blindness, with_transfer, columns=noted)
 
 # %% tags=["hide-input"]
 columns = {"arm": "Method", "seed": "Seed", "test_acc": "Held-out accuracy", "cosine": "Cosine"}
@@ -879,7 +883,7 @@ study.table(
 # [noise can do harm](09_beyond_the_paper.ipynb). There, LIHR-RAND does not even reach 99% on its training set.
 # So this check takes the usual rate, and its runs enter no other table and no verdict.
 #
-# Here is the same check at the paper's size, on the models that we [examined above](#what-the-models-learn-on-the-quadratic).
+# Here is the same check at the paper's size, on the models that we [examined above](#what-the-models-learn-on-the-quadratic), and on GrokTransfer's.
 
 # %% tags=["hide-input"]
 numbers = full_size_signs.loc[full_size_signs.status == "measured", [*columns, "step", "train_acc"]]
@@ -890,6 +894,9 @@ study.table("sign_blindness_paper", numbers, caption, full_size_signs, shown, fo
 # %% [markdown]
 # LIHR still raises the cosine, from weight decay's −0.52 to about 0, but $a$ and $-a$ stay distinct, and [every one of its runs touches 99%](#at-full-size).
 # Over four models of LIHR-RAND, 11 of its 49 errors are that wrong answer, against none of 10 in the one model of weight decay. Over the three of LIHR-MAX, it is 7 of 37.
+#
+# GrokTransfer shows what full blindness looks like. Its cosine is above 0.99, and under all three seeds, every one of its errors is that wrong answer.
+# The transformer goes on training the embedding that it was handed, but does not part $a$ from $-a$ in 80,000 steps.
 #
 # ## Something to try
 #

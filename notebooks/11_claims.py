@@ -36,8 +36,9 @@
 # We have not run it with held-out partners at this size. And we count steps to 99% where the paper counts to 100%, which on those two tasks
 # LIHR-MAX reaches in 5 of 6 runs before we stop, and NSO in 1.
 #
-# The claim names two more rivals, and neither has all three seeds on $a^2 + ab + b^2$ at this size. On $a + b$, LIHR-MAX saves 51% of the steps of SAM (sharpness-aware minimisation),
-# and on $a \times b$ it saves 53%, where the paper has 67% and 65%. Our GrokTransfer beats LIHR-MAX on both, but it is over four times as fast as the paper's, so it gives no verdict.
+# The claim names two more rivals. On $a + b$, LIHR-MAX saves 51% of the steps of SAM (sharpness-aware minimisation),
+# and on $a \times b$ it saves 53%, where the paper has 67% and 65%. We have not run SAM on the third task at this size.
+# Our GrokTransfer is too unlike the paper's to give a verdict. On the first two tasks it is over four times as fast, and beats LIHR-MAX. On the third it never fits its training set.
 #
 # Over eight seeds of $a + b$, the simpler LIHR-RAND takes 14% more steps than NSO, where the paper has 19% fewer, so we do not reproduce that lead. With held-out partners
 # it takes 3% more. Either way it computes fewer gradients, since a step of NSO needs two. On $a^2 + ab + b^2$ it saves 37% of NSO's steps to 95%, but has no clear lead at 99%.
@@ -262,17 +263,15 @@ of_the_paper = ledger[ledger["made_in"] == "paper"]
 training = of_the_paper.query("topic == 'training'")
 
 # A mean that lacks a task at the paper's size still tells of the tasks that it has there.
-alone = everything.query("profile == 'paper' and reading == 'as claimed'")
+alone = everything.query("profile == 'paper' and reading == 'as claimed' and stopped_by.isna()")
 alone = alone[alone["claim"].isin(training.query("profile != 'paper'")["claim"])]
 
 
 def tasks_alone(claim: str) -> str:
     own = alone[alone["claim"] == claim]
-    tested = own[own["stopped_by"].isna()]
-    saves = " and ".join(f"{row.text} on {TITLES[row.task]}" for row in tested.itertuples())
-    found = [f"it saves {saves}."] * bool(saves) + [*own.query("stopped_by == 'regime'")["reason"]]
+    saves = " and ".join(f"{row.text} on {TITLES[row.task]}" for row in own.itertuples())
     rest = "The rest is about the reduced runs."
-    return f"At the paper's size, {' '.join(found)} {rest} " if found else ""
+    return f"At the paper's size, it saves {saves}. {rest} " if saves else ""
 
 
 training = training.assign(tasks_alone=training["claim"].map(tasks_alone))

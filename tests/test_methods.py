@@ -183,9 +183,10 @@ def test_the_transferred_embedding_is_one_that_generalises():
     assert power.topk(3).values.sum() > 0.6 * power.sum()
 
 
-def test_on_the_quadratic_the_transferred_embedding_joins_each_number_to_its_negative():
+@pytest.mark.parametrize("rank", [4, 16])
+def test_on_the_quadratic_the_transferred_embedding_joins_each_number_to_its_negative(rank):
     task = modular_task("quad", p=47)
-    factor = torch.zeros(task.vocab_size, 4)
+    factor = torch.zeros(task.vocab_size, rank)
     transfer_embedding(factor, task.train_inputs, task.train_labels, 0, max_steps=1000)
     distances = torch.cdist(factor[1:47], factor[1:47]).fill_diagonal_(torch.inf)
     numbers, nearest = torch.arange(1, 47), distances.argmin(dim=1) + 1

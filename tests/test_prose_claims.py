@@ -59,6 +59,7 @@ def test_the_abstracts_other_claims_are_not_tested_and_why():
         assert "fit" in row("L1", graphs).stopped_by
     at_full_size = ledger().query("profile == 'paper' and topic == 'training'")
     assert set(at_full_size.query("claim == 'T10'").task) == {"add", "mul"}
+    assert (row("T11").profile, row("T11").stopped_by) == ("paper", "regime")
     assert set(at_full_size.task) == {"all", "add", "mul", "quad"}
     assert (row("T1", "quad").profile, row("T1", "quad").verdict) == ("paper", "not tested")
     assert row("T1").quantity == f"{row('T1', 'quad').quantity}, on a + b"
@@ -186,5 +187,4 @@ def test_a_mean_that_lacks_a_task_gives_the_others_at_the_papers_size():
     each = f"{row('T10', 'add').text} on a + b and {row('T10', 'mul').text} on a × b."
     rest = "The rest is about the reduced runs."
     assert table.tasks_alone["T10"].strip() == f"At the paper's size, it saves {each} {rest}"
-    assert row("T11", "mul").reason in table.tasks_alone["T11"]
     assert "just to fit" in table.reason["T21"]

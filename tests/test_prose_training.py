@@ -178,7 +178,7 @@ def test_figure_2a_at_full_size():
 
 def test_tables_4_and_1():
     table = published("table_4_paper").dropna(subset="mean_to_99").set_index("method")
-    assert table.task.value_counts().to_dict() == {"add": 9, "mul": 9, "quad": 4}
+    assert table.task.value_counts().to_dict() == {"add": 9, "mul": 9, "quad": 5}
     table = table[table.task == "add"]
     assert (table.mean_to_99 - table.paper)[["lihr_rand", "lihr_max"]].abs().max() < 1000
     ours = runs("paper", "lihr_rand")
@@ -227,15 +227,19 @@ def test_the_product_at_full_size():
 def test_the_quadratic_at_full_size():
     asked = pd.concat(runs("paper", method, "quad") for method in load_profile("paper").methods)
     stored = asked[asked.status != "not run"]
-    seeds = {"lihr_rand": 3, "nso": 3, "weight_decay": 3, "lihr_max": 3, "data_aug": 1}
-    assert stored.method.value_counts().to_dict() == seeds
+    assert set(asked.method) - set(stored.method) == {"dropout", "sam", "frob_sam", "mixup"}
+    assert set(stored.method.value_counts()) == {3}
     ours, decay = (runs("paper", name, "quad") for name in ("lihr_rand", "weight_decay"))
     to_95, to_99 = (lihr.compare(ours, decay, goal) for goal in (0.95, 0.99))
     assert (to_95.sooner, to_99.later, decay.steps_to_99.isna().sum()) == (3, 2, 1)
     assert not stored.held.any()
     theirs = lihr.paper_table(4).query("task == 'quad'").set_index("method").paper
-    augmented = stored.query("method == 'data_aug'").steps_to_99.item()
-    says("02", f"after {augmented:,.0f} steps. The paper has {theirs.data_aug:,.0f} ±")
+    augmented = runs("paper", "data_aug", "quad")
+    assert abs(lihr.compare(augmented, decay, 0.95).saving) < 0.05
+    steps = augmented.steps_to_99.mean(skipna=False)
+    says("02", f"{steps:,.0f} steps on average, and the paper has {theirs.data_aug:,.0f} ±")
+    assert runs("paper", "grok_transfer", "quad").best_train_acc.max() < 0.6
+    says("02", f"The paper's takes {theirs.grok_transfer:,.0f} steps, so ours is no test")
     saving = 1 - theirs.lihr_rand / theirs.weight_decay
     claimed = f"where the paper has a saving of {saving:.0%}, counted at full accuracy"
     for page in ("02", "README.md"):
@@ -397,7 +401,11 @@ def test_what_the_models_learn_on_the_quadratic():
 
 def test_blindness_to_signs_at_full_size():
     signs = published("sign_blindness_paper")
-    plain, ours = signs[signs.arm == "Weight decay"], signs[signs.arm != "Weight decay"]
+    plain, ours = signs[signs.arm == "Weight decay"], signs[signs.arm.str.startswith("LIHR")]
+    blind = signs[signs.arm == "GrokTransfer"]
+    assert blind.step.tolist() == [80_000] * 3
+    assert blind.cosine.min() > 0.99
+    assert blind.mirrored.tolist() == blind.errors.tolist()
     assert ours.cosine.abs().max(skipna=False) < 0.1
     assert plain.mirrored.tolist() == [0]
     rand, hardest = (ours[ours.arm.str.startswith(arm)] for arm in ("LIHR-RAND", "LIHR-MAX"))
