@@ -104,7 +104,7 @@ def _other_rate(runs: pd.DataFrame) -> str | None:
 
 
 def failures(claim: Claim, uses: list[Use], full_size: bool) -> dict[str, str]:
-    """Name each condition that fails, with its first reason."""
+    """Name each condition that fails, with its first reason, or all of them at the paper's size."""
     own_setting = full_size and claim.like_for_like  # there, a failure to fit is a result
     reasons = {
         "fit": (None if own_setting else _unfitted(use.runs) for use in uses),
@@ -112,5 +112,5 @@ def failures(claim: Claim, uses: list[Use], full_size: bool) -> dict[str, str]:
         "forced": [*map(_forced, uses), _no_room(claim, uses)],
         "rate": (_other_rate(use.runs) for use in uses),
     }
-    first = {name: next(filter(None, each), None) for name, each in reasons.items()}
-    return {name: reason for name, reason in first.items() if reason}
+    found = {name: list(dict.fromkeys(filter(None, each))) for name, each in reasons.items()}
+    return {name: " ".join(each if full_size else each[:1]) for name, each in found.items() if each}
