@@ -258,7 +258,7 @@ alt = "Training and held-out accuracy on the quadratic, with a panel for each me
 study.figure("figure_2ab", draw_each_seed(quadratic), quadratic, alt=alt)
 
 # %% [markdown]
-# At full size we have run weight decay, and neither dropout nor SAM. Seeds 0 and 2 touch 99% at steps 49,700 and 44,800, and fall back.
+# At full size we have run weight decay and dropout, but not SAM. With weight decay, seeds 0 and 2 touch 99% at steps 49,700 and 44,800, and fall back.
 # The paper's models reach about 100% at step 45,000.
 # Seed 1 is at 98.6% when its 80,000 steps end, and [notebook 2](02_lihr_training.ipynb#the-last-percent-on-the-quadratic) shows which answers it misses.
 # Held-out accuracy first waits near 90%, which is again the share of pairs whose mirror image is in the training set.
@@ -268,6 +268,11 @@ study.figure("figure_2ab", draw_each_seed(quadratic), quadratic, alt=alt)
 # takes only 2.3 times as long to generalise fully, or 3.3 times if "more" is meant literally. Much depends on when a model counts as having fitted, which the
 # paper's text leaves open, and our copy of it lacks the figures. Our training accuracy keeps dipping below 99%, for the last time at steps 12,400 to 18,400.
 # Counted from there, seeds 0 and 2 take 3.1 and 3.6 times as long to touch 99% on the held-out pairs. We chose that count after seeing the curves, so it is only a possible explanation.
+#
+# Dropout steadies training, as the paper says: once its training accuracy has reached 99%, it never falls below that again.
+# But ours is slow, where the paper's saves 8% of the steps. It reaches 95% on the held-out pairs after 53,200 to 74,100 steps, against weight decay's 26,700 to 28,100,
+# and no seed reaches 99%. Its models are [still learning the second symmetry](02_lihr_training.ipynb#what-the-models-learn-on-the-quadratic) when the runs end.
+# We have not found why dropout delays that, so we do not hold it against the paper, which gives neither the rate of its dropout nor where it acts.
 #
 # At reduced size the task trains at 50 times the paper's learning rate, to save
 # time, so those panels are no test of the paper. They do show its picture of instability: weight decay keeps falling

@@ -370,6 +370,7 @@ show(named("table_4", full), steps_of(at_full_size), caption, at_full_size)
 # It is a lead in steps alone: LIHR-MAX makes more passes through the model than NSO and, on an AMD EPYC, takes no less CPU time.
 #
 # Data augmentation touches 99% after 63,100 steps on average, and the paper has 53,000 ± 16,000. It keeps pace with weight decay to 95%, as it should, since without the leak it only redraws the training set.
+# Our dropout does not reach 99% within 80,000 steps under any seed, where the paper's takes 40,000. [Notebook 1](01_grokking_baselines.ipynb#the-papers-figures-2a-and-2b) draws its curves.
 # Our GrokTransfer fails on this task, and never gets 60% of its training set right. Its tiny first network gives $a$ and $-a$ nearly one embedding,
 # which leaves the transformer [blind to signs](#why-lihr-falls-short-on-the-reduced-quadratic). The paper's takes 68,000 steps, so ours is no test of that comparison either.
 #
@@ -501,6 +502,7 @@ study.table("quadratic_errors", numbers, caption, errors, shown, {"Step": "{:,.0
 #   If the model recalls their answer, it must fail where there is none. If it knows the formula, it will not.
 #
 # We measure the three runs with `orbit`, the three of LIHR-MAX, seed 0 of weight decay and of leak-free LIHR-RAND, and an untrained model.
+# The last three rows are dropout's, whose runs fall short of 99%.
 
 
 # %% tags=["plan"]
@@ -538,7 +540,8 @@ NEGATIVES = {"with_2": "Wrong, with two negatives", "with_1": "With one", "with_
 COSINES = {"mirror": "Mirror image", "negative": "Negative", "rest": "Closest of the eight"}
 noted = [*COSINES, *NEGATIVES, *(f"{kind}_wrong" for kind in NEGATIVES)]
 examined = full.runs("quad", ["weight_decay", "lihr_rand"], [0])
-examined = pd.concat([examined, full.runs("quad", [with_leak, "lihr_max"])], ignore_index=True)
+all_seeds = full.runs("quad", [with_leak, "lihr_max", "dropout"])
+examined = pd.concat([examined, all_seeds], ignore_index=True)
 untrained = full.measure(symmetries_learnt, examined[:1], at=0, columns=noted)
 learnt = full.measure(symmetries_learnt, examined, columns=noted)
 
@@ -558,17 +561,19 @@ formats = dict.fromkeys(COSINES.values(), "{:.2f}")
 study.table("quadratic_symmetries", numbers, caption, learnt, shown, formats)
 
 # %% [markdown]
-# **These models have learnt a second symmetry, and seem not to have learnt the formula.** Training raises the cosine between a pair and its negative from about 0 to 0.8 or more.
+# **The models that touch 99% have learnt a second symmetry, and seem not to have learnt the formula.** Training raises the cosine between a pair and its negative from about 0 to 0.8 or more.
 # That is the telling column, since even an untrained model treats pairs alike if they share an operand. For the other eight pairs of the orbit, the cosine ends under 0.2.
 #
-# The errors agree. The trained models miss 4% of the pairs with two negatives in training, 31% of those with one, and every pair with none, even where `orbit` has shown it as a partner.
+# The errors agree. Those models miss 4% of the pairs with two negatives in training, 31% of those with one, and every pair with none, even where `orbit` has shown it as a partner.
 # Our splits have only 10 pairs of that last kind, though, and they come down to four cases by mirror and sign. A pair with $a = b$ has at most one negative, which explains a part of their errors.
 #
-# This would be why no run of ours reaches 100%: each split has 2 to 6 held-out pairs with nothing to recall. The paper's models reach about 100%, and we see three possible reasons.
+# Dropout's models are only part of the way there after 80,000 steps. Their cosine with the negative is 0.69 to 0.81, and they still miss 33% of the pairs with two negatives in training.
+#
+# Recall would also be why no run of ours reaches 100%: each split has 2 to 6 held-out pairs with nothing to recall. The paper's models reach about 100%, and we see three possible reasons.
 #
 # - Its "about 100%" may be this very ceiling. A model that missed only those pairs would score 99.4% to 99.8%.
 # - Longer training may find the formula. We stop a run 1,000 steps after it first touches 99%.
-# - The paper may score all pairs, trained or not, as [its language models seem to](06_language_models.ipynb). Scored so, every run here ends above 99.8%.
+# - The paper may score all pairs, trained or not, as [its language models seem to](06_language_models.ipynb). Scored so, every run here but dropout's ends above 99.8%.
 #
 # ### At reduced size, on all six tasks
 

@@ -144,7 +144,28 @@ def test_figure_2():
     for page in ("01", "02"):
         says(page, f"{config.lr / lihr.RunConfig().lr:.0f} times the paper's learning rate")
     says("01", f"among {len(config.build_task().test_inputs)} held-out pairs")
-    assert [runs("paper", method, "quad").steps.count() for method in methods] == [3, 0, 0]
+    assert [runs("paper", method, "quad").steps.count() for method in methods] == [3, 3, 0]
+
+
+def test_dropout_on_the_quadratic_at_full_size():
+    dropout, decay = (runs("paper", method, "quad") for method in ("dropout", "weight_decay"))
+    for run in dropout.itertuples():
+        assert run.run.history.query(f"step >= {run.steps_to_fit}").train_acc.min() >= 0.99
+    assert dropout.steps_to_99.isna().all()
+    slow, fast = (
+        f"{each.steps_to_95.min(skipna=False):,.0f} to {each.steps_to_95.max():,.0f}"
+        for each in (dropout, decay)
+    )
+    says("01", f"after {slow} steps, against weight decay's {fast}")
+    theirs = lihr.paper_table(4).query("task == 'quad' and method == 'dropout'").paper.item()
+    learnt = published("quadratic_symmetries").query("arm == 'Dropout'")
+    assert len(learnt) == 3
+    says(
+        "02",
+        f"{dropout.steps.min():,.0f} steps under any seed, where the paper's takes {theirs:,.0f}",
+        f"the negative is {learnt.negative.min():.2f} to {learnt.negative.max():.2f}",
+        f"still miss {learnt.with_2_wrong.sum() / learnt.with_2.sum():.0%} of the pairs",
+    )
 
 
 def test_figure_2a_at_full_size():
@@ -227,7 +248,7 @@ def test_the_product_at_full_size():
 def test_the_quadratic_at_full_size():
     asked = pd.concat(runs("paper", method, "quad") for method in load_profile("paper").methods)
     stored = asked[asked.status != "not run"]
-    assert set(asked.method) - set(stored.method) == {"dropout", "sam", "frob_sam", "mixup"}
+    assert set(asked.method) - set(stored.method) == {"sam", "frob_sam", "mixup"}
     assert set(stored.method.value_counts()) == {3}
     ours, decay = (runs("paper", name, "quad") for name in ("lihr_rand", "weight_decay"))
     to_95, to_99 = (lihr.compare(ours, decay, goal) for goal in (0.95, 0.99))
@@ -373,7 +394,7 @@ def test_the_last_percent_on_the_quadratic():
 
 def test_what_the_models_learn_on_the_quadratic():
     table = published("quadratic_symmetries")
-    untrained, trained = table.iloc[0], table[table.step > 0]
+    untrained, trained = table.iloc[0], table.query("step > 0 and arm != 'Dropout'")
     assert len(trained) == 8
     assert abs(untrained.negative) < 0.05 < 0.5 < min(untrained.mirror, untrained.rest)
     assert trained.rest.max() < 0.2 < 0.8 <= trained.negative.min()
