@@ -204,7 +204,8 @@ def test_a_stopped_row_gives_a_reason_for_each_condition(made_up):
         return {"train_acc": 0.02} if settings["method"] == "lihr_rand" else {"all_acc": 0.99}
 
     assert judge(ON_TEXT, made_up("small", changes))["reason"] == (
-        "LIHR-RAND on text_add as text gets only 2% of its training set right. "
+        "LIHR-RAND on text_add as text does not fit its training set in 3 of 3 runs, "
+        "with 2% right at worst. "
         "Weight decay on text_add as text scores 99%, and the paper's 74%. "
         "Weight decay on text_add as text scores 99.0%, which leaves no room for the gain."
     )
@@ -307,7 +308,11 @@ def test_the_extra_seeds_count_if_both_arms_have_them_all(made_up):
             "reproduced",
             "Leak-free LIHR-MAX misses 99% on quad, so the whole orbit is used there.",
         ),
-        (None, "inconclusive", "Leak-free LIHR-MAX misses 99% on quad, and the orbit is not run."),
+        (
+            None,
+            "inconclusive",
+            "Leak-free LIHR-MAX misses 99% on quad, and the orbit is not run at this size.",
+        ),
     ],
 )
 def test_where_leak_free_lihr_fails_the_whole_orbit_is_judged(made_up, on_the_orbit, outcome, note):

@@ -175,6 +175,12 @@ def test_weights_that_depart_from_the_record_are_owned_up_to(study):
         run.model(10)
 
 
+def test_replicates_are_counted_among_the_measurements_that_were_made():
+    frame = pd.DataFrame({"id": list("abc"), "seed": 0, "replicate": [True, False, False]})
+    stamp = by_profile(frame.assign(status=["measured", "measured", "not run"]), "smoke")["smoke"]
+    assert "1 of 3 measurements not run; 1 of 2 measurements made on retrained" in stamp
+
+
 def test_a_replicate_is_shown_with_its_own_losses_and_accuracies(study):
     run = train(tiny(), study.store)
     (row,) = (row for row in run._curve if row["step"] == 10)

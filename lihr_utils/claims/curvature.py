@@ -52,6 +52,11 @@ def _direction_ratio(
         for each in ("different", direction)
     )
     clear_of_zero = bottom[quantity] > 2 * bottom[f"{quantity}_stderr"]
+    if not clear_of_zero.all():
+        evidence.notes.append(
+            f"Under {(~clear_of_zero).sum()} of {len(runs)} seeds, the invariant {quantity} is not "
+            "clearly above zero, so it gives no ratio."
+        )
     ratios = list((top[quantity] / bottom[quantity]).where(clear_of_zero))
     # A trace can be negative.
     return positive_over_seeds(ratios, on_log_scale and quantity != "trace")

@@ -30,8 +30,9 @@ def _unfitted(runs: pd.DataFrame) -> str | None:
     scores = runs["train_acc"].where(runs["fixed_budget"], runs["best_train_acc"]).fillna(0)
     if scores.min() >= FITTED:
         return None
-    name = _name(runs[scores == scores.min()])
-    return f"{name} gets only {math.floor(100 * scores.min())}% of its training set right."
+    name, worst = _name(runs[scores == scores.min()]), math.floor(100 * scores.min())
+    short = f"{(scores < FITTED).sum()} of {len(runs)} runs"
+    return f"{name} does not fit its training set in {short}, with {worst}% right at worst."
 
 
 def _other_accuracy(runs: pd.DataFrame) -> str | None:

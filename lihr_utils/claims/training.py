@@ -50,10 +50,12 @@ def _fairest(evidence: Evidence, comparison: Comparison, steps: str) -> Comparis
         if (runs := evidence.stored(task, arm)) is not None and runs[steps].isna().any():
             _, *leaking = _on_orbit(comparison)
             is_run = all(evidence.stored(task, each) is not None for each in leaking)
-            note = (
-                f"Leak-free {arm.label} misses {steps.removeprefix('steps_to_')}% on "
-                f"{runs['task_title'].iloc[0]}, "
-            ) + ("so the whole orbit is used there." if is_run else "and the orbit is not run.")
+            note = f"Leak-free {arm.label} misses {steps.removeprefix('steps_to_')}% on "
+            note += f"{runs['task_title'].iloc[0]}, " + (
+                "so the whole orbit is used there."
+                if is_run
+                else "and the orbit is not run at this size."
+            )
             evidence.notes += [note] * (note not in evidence.notes)
             return _on_orbit(comparison) if is_run else comparison
     return comparison

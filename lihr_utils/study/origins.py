@@ -38,12 +38,16 @@ def _describe(rows: pd.DataFrame) -> str:
     runs, measurements = rows[~is_measurement].drop_duplicates("id"), rows[is_measurement]
     if missing := (runs["status"] == NOT_RUN).sum():
         parts.append(f"{missing} of {len(runs)} runs {NOT_RUN}")
-    counts = {
-        NOT_RUN: (measurements["status"] == NOT_RUN).sum(),
-        "lost to diverged runs": (measurements["status"] == "diverged").sum(),
-        "made on retrained weights that depart from the record": int(
-            measurements["replicate"].sum()
-        ),
+    status = measurements["status"]
+    made = measurements[~status.isin([NOT_RUN, "diverged"])]
+    shares = {
+        NOT_RUN: status == NOT_RUN,
+        "lost to diverged runs": status == "diverged",
+        "made on retrained weights that depart from the record": made["replicate"].astype(bool),
     }
-    parts += [f"{n} of {len(measurements)} measurements {what}" for what, n in counts.items() if n]
+    parts += [
+        f"{which.sum()} of {len(which)} measurements {what}"
+        for what, which in shares.items()
+        if which.any()
+    ]
     return "; ".join(parts)
