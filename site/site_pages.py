@@ -24,9 +24,8 @@ notebooks/*
 
 ```{toctree}
 :hidden:
-:glob:
 :caption: Documentation
-docs/*
+MANUAL
 site/api
 ```
 """
@@ -38,7 +37,10 @@ def adapt_source(app: Sphinx, docname: str, source: list[str]) -> None:
     # Study.table hides a dollar from Jupyter's maths in a span. MyST needs an entity for that.
     source[0] = source[0].replace("<span>$</span>", "&#36;")
     if docname == app.config.root_doc:
-        source[0] += CONTENTS
+        # The manual's pages go in the order of the README's table, and any others after them.
+        listed = re.findall(r"^\| \[.+?\]\((docs/\w+)\.md\)", source[0], re.MULTILINE)
+        others = sorted(name for name in app.env.found_docs if name.startswith("docs/"))
+        source[0] += CONTENTS.replace("MANUAL", "\n".join(dict.fromkeys(listed + others)))
 
 
 def escape_bars(

@@ -117,6 +117,7 @@ def test_the_front_page_is_the_readme_and_leads_to_every_notebook_and_page(site)
     sources = [*NOTEBOOKS, *(PROJECT / "docs").glob("*.md")]
     wanted = {f"{path.parent.name}/{path.stem}.html" for path in sources}
     assert wanted | {"notebooks/99_new.html", "docs/new.html", "site/api.html"} <= set(front.links)
+    assert front.links.index("docs/running.html") < front.links.index("docs/curvature.html")
     assert any(address.endswith(".png") for address in front.resources)
     assert "&lt;!--" not in front.html + read(site / "docs" / "new.html").html
 
