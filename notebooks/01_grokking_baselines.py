@@ -258,8 +258,7 @@ alt = "Training and held-out accuracy on the quadratic, with a panel for each me
 study.figure("figure_2ab", draw_each_seed(quadratic), quadratic, alt=alt)
 
 # %% [markdown]
-# At full size, SAM has run under seeds 0 and 1. With weight decay, seeds 0 and 2 touch 99% at steps 49,700 and 44,800, and fall back.
-# The paper's models reach about 100% at step 45,000.
+# With weight decay at full size, the paper's models reach about 100% at step 45,000. Our seeds 0 and 2 touch 99% at steps 49,700 and 44,800, and fall back.
 # Seed 1 is at 98.6% when its 80,000 steps end, and [notebook 2](02_lihr_training.ipynb#the-last-percent-on-the-quadratic) shows which answers it misses.
 # Held-out accuracy first waits near 90%, which is again the share of pairs whose mirror image is in the training set.
 # The rest of the climb [seems to come from a second symmetry](02_lihr_training.ipynb#what-the-models-learn-on-the-quadratic), that $(-a, -b)$ has the answer of $(a, b)$, and not from the formula.

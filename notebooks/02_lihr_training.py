@@ -23,15 +23,16 @@
 # **The questions.** Does that shorten grokking? And if so, is it the shared label that helps, or
 # would any partner, or the noise alone, do as well?
 #
-# **The answer.** It does shorten it. On $a + b$ at the paper's size, over eight seeds, LIHR groks in 6,388 steps where weight decay
-# takes 10,612. Random partners do just as well, and a method with weight noise and no partners (NSO) takes fewer steps,
-# though more computing. At a reduced size, the shared label matters only once the partner is 40% of the mix, where it
-# prevents harm. There, LIHR helps on all four basic operations. It falls short on the two quadratics, but those train at 50 times the
-# paper's learning rate. At the paper's own setting, over three seeds on $a^2 + ab + b^2$, the variant that draws one partner (LIHR-RAND) reaches 95% in 29% fewer steps than weight decay
-# and 37% fewer than NSO. By 98% it has no clear lead over either. With held-out inputs as partners, which the paper's algorithm allows, it saves
-# 38% and 45% of the steps to 95%, and still leads at 98%. The paper has 36% and 46%, counted at full accuracy, which none of our full-size runs reaches there.
-# LIHR-MAX, which takes the hardest of several partners, keeps its lead on that task.
-# With no held-out partners, it reaches 99% in 37% fewer steps than NSO, where the paper has 44%.
+# **The answer.** It does shorten it, but we could not confirm that the shared label is why.
+#
+# - On $a + b$ at the paper's size, over eight seeds, LIHR groks in 6,388 steps where weight decay
+#   takes 10,612. Random partners do just as well, and a method with weight noise and no partners (NSO) takes fewer steps,
+#   though more computing.
+# - On the harder $a^2 + ab + b^2$ at that size, over three seeds, the variant that takes the hardest of several partners (LIHR-MAX)
+#   reaches 99% in 37% fewer steps than NSO, where the paper has 44%. The variant that draws one partner (LIHR-RAND) leads at 95% accuracy.
+#   It keeps a clear lead at 98% only with held-out inputs as partners, which the paper's algorithm allows.
+# - At a reduced size, the shared label matters only once the partner is 40% of the mix, where it prevents harm. There, LIHR helps on all four basic operations.
+#   It falls short on the two quadratics, but those train at 50 times the paper's learning rate.
 #
 # **What the paper says** (Zhang, Zhang, Liu and Ré, 2025, §3). On $a + b$, weight decay
 # takes 15,000 steps, and its two variants of LIHR take 6,700 and 5,300. LIHR beats every baseline of
@@ -269,6 +270,7 @@ at_full_size = pd.concat(
 table_4 = lihr.paper_table(4)
 HEADINGS = {"task_title": "Task", "arm": "Method", "text_to_99": "Steps to 99%"}
 HEADINGS |= {"paper_text": "The paper's", "text_to_95": "Steps to 95%", "scale": "Size"}
+LEFT_OUT = " Rows with no run are left out."
 
 
 def begun(runs: pd.DataFrame, by: list[str]) -> pd.DataFrame:
@@ -300,6 +302,7 @@ def show(
 ) -> None:
     if shown is None:
         there = steps[steps.text_to_99 != "not run"]
+        caption += LEFT_OUT * (0 < len(there) < len(steps))
         shown = (there if len(there) else steps)[list(HEADINGS)].rename(columns=HEADINGS)
         shown = shown.drop(columns=["Size"] * (steps.scale.nunique() == 1))
     study.table(name, steps.drop(columns=steps.filter(like="text")), caption, runs, shown)
@@ -342,7 +345,8 @@ show(named("table_4", full), steps_of(at_full_size), caption, at_full_size)
 
 # %% [markdown]
 # A dot is one seed, a diamond is the paper's mean, and further left is faster. Like the paper's, this table has three seeds.
-# At this size we have run all nine methods on $a + b$ and on $a \times b$.
+# At this size we have run all nine methods on $a + b$ and on $a \times b$. A *saving* compares two methods seed against seed, and averages the ratios on a log scale,
+# so it can differ a little from what their mean steps suggest.
 #
 # On $a + b$, both variants of LIHR land within 1,000 steps of the paper's values. But most of our baselines are faster than the paper's,
 # so LIHR's lead is smaller: it beats weight decay and SAM under every seed, and loses to GrokTransfer. These three seeds cannot tell it from NSO,
@@ -627,7 +631,7 @@ shown = (
     wide.reindex(columns=list(headings)).rename(columns=headings).rename_axis(["Task", "Method"])
 )
 caption = "Table 1. Steps to 99%, over the mean of LIHR-MAX. With a dash, LIHR-MAX has no mean to divide by."
-show("table_1", ratios, caption, methods, shown)
+show("table_1", ratios, caption, methods[methods.task.isin(lihr.paper_table(1).task)], shown)
 
 # %% [markdown]
 # Above 1, a method is slower than LIHR-MAX. On $a + b$ at full size, weight decay takes 1.6 times its steps, against 2.8 in the paper.
@@ -637,6 +641,7 @@ show("table_1", ratios, caption, methods, shown)
 #
 # LIHR has two ingredients, so we cross them on $a + b$: noise or none, with no partner or with those of `train`, `orbit` or `random`. If the
 # shared label is what helps, LIHR should beat random partners. The paper's own control is [mixup](#against-mixup).
+# *Noise alone* is LIHR at $\alpha = 0$, with one gradient at the noisy weights $W + U$. NSO has no partners either, but averages two gradients, at $W + U$ and $W - U$.
 
 # %% tags=["plan"]
 ingredients = [
@@ -677,7 +682,8 @@ columns = {name: HEADINGS[name] for name in ("arm", "text_to_99", "text_to_95", 
 shown = steps.loc[steps.text_to_99 != "not run", [*columns, "seeds"]]
 shown = shown.rename(columns=columns | {"seeds": "Seeds"})
 steps = steps.drop(columns=["paper", "paper_std"])
-show("ablation", steps, "The ingredients of LIHR, apart and together.", ablation, shown)
+caption = "The ingredients of LIHR, apart and together." + LEFT_OUT * (len(shown) < len(steps))
+show("ablation", steps, caption, ablation, shown)
 
 # %% [markdown]
 # Each question below compares two of these rows, seed against seed. The answer is the share of the steps that the first saves,
@@ -819,7 +825,9 @@ steps["alpha"] = steps.arm.map(by_alpha.groupby("arm").alpha.first())
 show("table_7", steps, "Table 7. Steps to grok of LIHR-RAND, by α.", by_alpha)
 
 # %% [markdown]
-# At reduced size, on $a + b$ and $a \times b$, $\alpha = 0.2$ is the fastest on average, and every $\alpha$ beats the
+# The paper's values at $\alpha = 0.2$ differ between its Tables 4 and 7, such as 6,700 and 8,500 on $a + b$. Ours are the same runs in both.
+#
+# At reduced size, on $a + b$ and $a \times b$, $\alpha = 0.2$ is the fastest on average, where the paper's best is $0.4$. Every $\alpha$ beats the
 # paper's $\alpha = 1$. But we read that as plain augmentation, which also lacks the noise. Give it the noise back, and it takes 2,033
 # steps on $a + b$, against 1,883 at $\alpha = 0.2$. So most of that gap is the noise, and mixing half-way is slower than not mixing.
 #
@@ -888,7 +896,7 @@ study.table(
 # It does happen. LIHR draws $a$ and $-a$ together, and 26 of its 56 errors are that wrong answer, against 2 of 30 under weight decay.
 #
 # That need not be the only cause. To save time, `small` trains the quadratics at five times its usual rate, where
-# [noise can do harm](09_beyond_the_paper.ipynb). There, LIHR-RAND does not even reach 99% on its training set.
+# [noise can do harm](09_beyond_the_paper.ipynb). There, LIHR-RAND does not even reach 99% on its training set, and one seed of each variant stays under 60%.
 # So this check takes the usual rate, and its runs enter no other table and no verdict.
 #
 # Here is the same check at the paper's size, on the models that we [examined above](#what-the-models-learn-on-the-quadratic), and on GrokTransfer's.

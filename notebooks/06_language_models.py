@@ -254,25 +254,26 @@ if arithmetic:
 # %% [markdown]
 # At this step, no method beats the memoriser by more than 3 points. In the first three columns nearly every right answer is the mirror image of a
 # training pair: of the other held-out pairs, no method gets more than 6% right, which is what a constant answer can score. So LIHR and
-# GrokTransfer trail only because they get fewer of the mirror images. In LIHR the cause is the mixing, since noise alone (NSO) and
-# partners alone (augmentation) lose next to nothing.
+# GrokTransfer trail only because they get fewer of the mirror images. In LIHR the cause is the mixing, since NSO, which has only noise, and
+# augmentation, which has only partners, lose next to nothing.
 #
 # A table reads one step of training. The curves show whether another step would tell another story.
 
 # %%
 compared = ["Weight decay", "Data augmentation, orbit", "LIHR-RAND, orbit", "LIHR-RAND"]
 own = runs[runs.task.isin(arithmetic) & runs.arm.isin(compared)]
-curves = lihr.curves(own)
+curves, no_leak = lihr.curves(own), {"LIHR-RAND": "LIHR-RAND, no leak"}
+labels = {no_leak.get(arm, arm): arm for arm in compared}
 if len(curves):
     grid = sns.relplot(
-        curves[curves.split == "test"].eval("percent = 100 * accuracy"),
+        curves[curves.split == "test"].eval("percent = 100 * accuracy").replace({"arm": no_leak}),
         kind="line",
         x="step",
         y="percent",
         hue="arm",
         style="arm",
-        dashes={arm: (3, 1.5) if arm.endswith("orbit") else "" for arm in compared},
-        palette=study.palette,
+        dashes={label: (3, 1.5) if label.endswith("orbit") else "" for label in labels},
+        palette={label: study.palette[arm] for label, arm in labels.items()},
         units="seed",
         estimator=None,
         col="task_title",
@@ -379,7 +380,7 @@ if graphs:
 # %% [markdown]
 # Dashed lines are training accuracy, and solid ones held-out accuracy. On triangles the baselines memorise their 250 graphs,
 # and end 71 points lower on new ones; the paper's gap is 43. On distance our gap is 9 points and the paper's 29.
-# As in the paper, dropout and SAM do little to close either.
+# As in the paper, dropout and SAM do little to close either. Its gaps are those of a Llama trained from scratch, so they do not follow from its Table 2, which is Qwen3-8B's.
 
 # %%
 if graphs:

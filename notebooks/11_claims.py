@@ -57,7 +57,7 @@
 # ours gains 25.7, and the paper's 25.1. But that protocol lets held-out
 # inputs into training as partners, and without them LIHR-RAND is 8.9 points behind SAM after the same 800 steps, though on $a + b$ it goes on learning. This rests on
 # three seeds of a Llama with about a ten-thousandth of the paper's weights. The graphs give no verdict, but there LIHR-RAND needs no held-out inputs
-# to gain 12.2 points on counting triangles and 19.9 on a node's degree.
+# to gain 19.9 points on a node's degree. On counting triangles it gains 12.2, which only brings it level with a trivial predictor.
 #
 # **69% more accuracy on numbers larger than any in training: not tested.** The transformations that the paper prints, which we reduce modulo $p$, never make
 # a large number, so under them every method must guess. With a *lifted* group of our own, which may add $p$ to an operand, LIHR-RAND
@@ -131,7 +131,7 @@ print(study)
 # | The opposite sign, or a tie | not reproduced | disagrees |
 # | None of these | inconclusive | inconclusive |
 #
-# - The profile `paper` decides where it was run, and otherwise the reduced profile does. Toy problems of our own making, such as
+# - A verdict is given *at paper* or *at small*, after the profile of its runs. `paper` has the paper's own setting, and decides where it was run. Otherwise the reduced one, `small`, does. Toy problems of our own making, such as
 #   random matrices, always take their verdict from the right-hand column.
 # - Some claims give only a sign, or a range. They hold if the whole interval is inside it, and fail if it is outside.
 # - A **tie** has to be shown: the 90% interval of the steps saved must lie within ±10%. That is an equivalence test.
@@ -318,8 +318,8 @@ show("claims_language", language, "Language models.", **{"Ours, leak-free": leak
 # rests on 32 inputs and understates NSO's measure, so C6 takes $(\mathbb{E} H)_+$, which rests on 1,024. NSO's measure is the lower on average
 # in all four. But the two that use 1,024 inputs leave the sign open, and one of them has the paper's 14% inside its interval.
 #
-# The paper gives its errors of
-# estimation with no spread and no size, so we allow five times its figure. Kendall's $\tau$ is a rank correlation, from −1 to 1,
+# The paper gives its errors of estimation with no spread and no size, so we allow five times its figure. C9 to C11 are mean absolute errors on
+# a matrix of size 1,000, so they differ from notebook 7's root-mean-square errors at size 500. Kendall's $\tau$ is a rank correlation, from −1 to 1,
 # and its interval comes from resampling the models.
 
 # %%
@@ -346,6 +346,7 @@ show("claims_poster", ledger[ledger["made_in"] == "poster"], "The poster's claim
 # ## Where another reading would change a verdict
 #
 # The paper leaves some choices open. These are the rows where another choice, made at the same size, gives another verdict.
+# "95%" counts the steps to that accuracy, and "plain mean" averages the ratios themselves, not their logarithms.
 # T15's row may be a fault of ours, since [we have not found why our dropout is slow](01_grokking_baselines.ipynb#the-papers-figures-2a-and-2b).
 # The download has every row of the ledger.
 

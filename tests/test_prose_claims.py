@@ -100,6 +100,8 @@ def test_the_opening_on_language_models():
     assert lifted.stopped_by == "forced"
     triangles, degree = (row("L1", task, "leak-free") for task in ("triangle_count", "node_degree"))
     assert min(triangles.low, degree.low) > 0
+    scores = published("table_2").query("task == 'triangle_count'").set_index("arm").accuracy
+    assert abs(scores["LIHR-RAND"] - scores[scores.index.str.startswith("(")].max()) < 1
     assert all("forced" in row(name, reading="leak-free").stopped_by for name in ("L2", "L3", "L6"))
     config = lihr.Study("small", train=False).profile.config("text_add", "sam", 0)
     assert 0.5e-4 < sum(w.numel() for w in config.build_model().parameters()) / 1.24e9 < 2e-4
@@ -108,7 +110,8 @@ def test_the_opening_on_language_models():
         "11",
         f"gains {leaking.ours:.1f} points over SAM, and the paper has {leaking.paper:.1f}",
         f"ours gains {row('L2').ours:.1f}, and the paper's {row('L2').paper:.1f}",
-        f"gain {triangles.ours:.1f} points on counting triangles and {degree.ours:.1f} on",
+        f"gain {degree.ours:.1f} points on a node's degree",
+        f"triangles it gains {triangles.ours:.1f}, which only brings it level",
         f"is {-clean.ours:.1f} points behind SAM after the same {config.max_steps} steps",
         f"gains {lifted.ours:.1f} points on the three tasks, and the paper has {lifted.paper:.1f}",
     )
@@ -121,6 +124,12 @@ def test_no_verdict_comes_from_runs_that_the_gate_stopped():
     assert ledger().loc[stopped, ["sign", "size"]].isna().all(axis=None)
 
 
+def test_a_row_without_a_figure_says_why():
+    blank = ledger().query("decides and text.str.startswith('undetermined', na=False)")
+    assert len(blank)
+    assert blank.reason.notna().all()
+
+
 def test_the_readme():
     study = lihr.Study("paper", train=False)
     arms = ["lihr_rand", "weight_decay", "nso"]
@@ -131,7 +140,7 @@ def test_the_readme():
     says(
         "README.md", f"{ours:,.0f} steps where plain training with weight decay takes {decay:,.0f}"
     )
-    says("README.md", f"random partners ({random:,.0f})", f"then takes {orbit:,.0f} steps")
+    says("README.md", f"random partners ({random:,.0f})", f"partners it takes {orbit:,.0f} steps")
     says("README.md", f"takes fewer steps ({noise:,.0f})")
     shared, *_, unshared, _ = runs.groupby("arm", sort=False).steps_to_100.count()
     assert shared > unshared

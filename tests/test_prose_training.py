@@ -1,10 +1,12 @@
 """Notebooks 01 and 02: their text against the committed runs, their plan and their code."""
 
 import ast
+import re
 from functools import cache
 from itertools import product
 from statistics import fmean, geometric_mean
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
@@ -47,6 +49,34 @@ def test_the_paper_profile_plans_the_whole_queue(tmp_path):
     queued = {config.run_id for part in queue.values() for config in part}
     assert len(queued) > 200
     assert queued <= demand_of(SOURCE, parameters).runs.keys()
+
+
+def test_the_seeds_that_the_evidence_page_counts():
+    arms = {lihr.Arm(method).label: method for method in load_profile("paper").methods}
+    arms["LIHR-RAND with the leak"] = lihr.Arm("lihr_rand", partners="orbit")
+    arms["LIHR-RAND with random partners"] = lihr.Arm("lihr_rand", partners="random")
+    arms["Noise alone"] = lihr.Arm("lihr_rand", alpha=0.0)
+    page = (PROJECT / "docs" / "evidence.md").read_text(encoding="utf-8")
+    study = lihr.Study("paper", train=False)
+    for names, *counts in re.findall(r"^\| (.+)" + r" \| (\d|not run)" * 3, page, re.M):
+        for name in names.split(", "):
+            own = study.runs(["add", "mul", "quad"], arms.pop(name), range(10), stored_only=True)
+            stored = (own.status != "not run").groupby(own.task).sum()
+            assert [str(count or "not run") for count in stored] == counts, name
+    assert list(arms.values()) == ["mixup"]
+
+
+def test_grok_transfer_is_as_good_as_its_first_network():
+    stored = pd.concat(runs("small", "grok_transfer", t) for t in load_profile("small").tasks)
+    learnt = np.array([run.record["pretraining"]["validation_acc"] >= 0.7 for run in stored.run])
+    fails = stored[stored.steps_to_99.isna()].task.value_counts()
+    assert stored[learnt].steps_to_99.notna().all()
+    assert fails.to_dict() == {"add": 1, "sub": 1, "mul": 1, "quad": 3, "quad_asym": 3}
+    says(
+        "docs/deviations.md",
+        f"all {learnt.sum()} runs whose MLP",
+        f"{fails.sum()} of the other {(~learnt).sum()} do not",
+    )
 
 
 def test_the_lines_that_are_shown_give_the_librarys_gradient():
@@ -302,8 +332,6 @@ def test_the_quadratic_at_full_size():
     says("02", f"The paper's takes {theirs.grok_transfer:,.0f} steps, so ours is no test")
     saving = 1 - theirs.lihr_rand / theirs.weight_decay
     claimed = f"where the paper has a saving of {saving:.0%}, counted at full accuracy"
-    for page in ("02", "README.md"):
-        says(page, f"reaches 95% in {to_95.saving:.0%} fewer steps than weight decay")
     says("11", f"saves {to_95.saving:.0%} of the steps to 95% accuracy, {claimed}")
     says(
         "02",
@@ -330,8 +358,7 @@ def test_how_far_the_lead_on_the_quadratic_lasts():
     assert at_98["NSO"] > 1 - theirs.lihr_rand / theirs.nso
     assert at_98["Weight decay"] > 1 - theirs.lihr_rand / theirs.weight_decay
     claimed = f"the paper has {1 - theirs.lihr_rand / theirs.nso:.0%}"
-    for page in ("02", "README.md"):
-        says(page, f"and {to_95.saving:.0%} fewer than", "By 98% it has no clear lead over either")
+    says("README.md", "leads weight decay and NSO at 95% accuracy, and at 98% clearly only with")
     says(
         "02",
         f"{to_95.saving:.0%} of NSO's, from {to_95.low:.0%} to {to_95.high:.0%}, where {claimed}",
@@ -356,9 +383,7 @@ def test_the_leak_on_the_quadratic():
     claimed = " and ".join(
         f"{1 - theirs.lihr_rand / theirs[m]:.0%}" for m in ("weight_decay", "nso")
     )
-    first, second = (f"{lihr.compare(ours, rival, 0.95).saving:.0%}" for rival in (decay, nso))
-    for page in ("02", "README.md"):
-        says(page, f"saves {first} and {second} of the steps to 95%", f"The paper has {claimed}")
+    first = f"{lihr.compare(ours, decay, 0.95).saving:.0%}"
     says(
         "02",
         f"{ours.leak.mean():.0%} of the partners are held-out pairs",
@@ -553,6 +578,8 @@ def test_alpha_and_mixup():
 
 
 def test_blindness_to_signs():
+    for method in ("lihr_rand", "lihr_max"):
+        assert (runs("small", method, "quad").best_train_acc < 0.6).sum() == 1
     signs = published("sign_blindness").groupby("arm")
     ours, plain = (signs.get_group(arm) for arm in ("LIHR-RAND", "Weight decay"))
     assert plain.cosine.max() < 0 < ours.cosine.min()
