@@ -273,8 +273,8 @@ study.figure("figure_2ab", draw_each_seed(quadratic), quadratic, alt=alt)
 # and no seed reaches 99%. Its models are [still learning the second symmetry](02_lihr_training.ipynb#what-the-models-learn-on-the-quadratic) when the runs end.
 # We have not found why dropout delays that, so we do not hold it against the paper, which gives neither the rate of its dropout nor where it acts.
 #
-# SAM is steady but slow, as the paper says. Its training accuracy too never falls back below 99%. It reaches 95% on the held-out pairs after 49,300 to 51,000 steps.
-# Seed 0 touches 99% after 91,300, where the paper's SAM takes 88,000. Seed 1 is at best one right answer short of it in 120,000 steps.
+# SAM is steady but slow, as the paper says. Its training accuracy too never falls back below 99%. It reaches 95% on the held-out pairs after 42,800 to 51,000 steps, later than weight decay under every seed.
+# Seeds 0 and 2 touch 99% after 91,300 and 67,100, where the paper's SAM takes 88,000. Seed 1 is at best one right answer short of it in 120,000 steps.
 #
 # At reduced size the task trains at 50 times the paper's learning rate, to save
 # time, so those panels are no test of the paper. They do show its picture of instability: weight decay keeps falling

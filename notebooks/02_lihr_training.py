@@ -376,7 +376,8 @@ show(named("table_4", full), steps_of(at_full_size), caption, at_full_size)
 # Data augmentation touches 99% after 63,100 steps on average, and the paper has 53,000 ± 16,000. It keeps pace with weight decay to 95%, as it should, since without the leak it only redraws the training set.
 # Under every seed, LIHR-MAX touches 99% before augmentation does. It saves 41% of the steps, and the paper has 43%. Leak-free LIHR-RAND saves 29% of augmentation's steps to 95%, but has no clear lead at 99%.
 #
-# We have run SAM under two seeds. One touches 99% after 91,300 steps, and the paper has 88,000. The other does not within 120,000.
+# SAM touches 99% after 67,100 and 91,300 steps, and the paper has 88,000. Under the remaining seed it does not within 120,000.
+# LIHR-MAX saves at least 59% of its steps, and the paper has 66%.
 # Our dropout does not reach 99% within 80,000 steps under any seed, where the paper's takes 40,000. [Notebook 1](01_grokking_baselines.ipynb#the-papers-figures-2a-and-2b) draws its curves.
 # Our GrokTransfer fails on this task, and never gets 60% of its training set right. Its tiny first network learns almost nothing here, scoring 5% on its validation pairs.
 # It gives $a$ and $-a$ nearly one embedding, which leaves the transformer [blind to signs](#why-lihr-falls-short-on-the-reduced-quadratic). The paper's takes 68,000 steps, so ours is no test of that comparison either.

@@ -59,13 +59,12 @@ def test_where_the_gap_to_the_abstracts_claim_on_steps_comes_from():
 
 
 def test_the_abstracts_other_claims_are_not_tested_and_why():
-    for claim, condition in [("T10", "rate"), ("L1", "fit"), ("L10", "forced")]:
+    for claim, condition in [("T10", "regime"), ("L1", "fit"), ("L10", "forced")]:
         assert row(claim).verdict == "not tested"
         assert condition in row(claim).stopped_by
     for graphs in ("triangle_count", "shortest_distance", "node_degree"):
         assert "fit" in row("L1", graphs).stopped_by
     at_full_size = ledger().query("profile == 'paper' and topic == 'training'")
-    assert set(at_full_size.query("claim == 'T10'").task) == {"add", "mul"}
     assert (row("T11").profile, row("T11").stopped_by) == ("paper", "regime")
     assert row("T11").reason == " ".join(row("T11", task).reason for task in ("add", "mul", "quad"))
     assert set(at_full_size.task) == {"all", "add", "mul", "quad"}
@@ -74,9 +73,11 @@ def test_the_abstracts_other_claims_are_not_tested_and_why():
 
 
 def test_the_opening_on_steps():
-    decay, sam = row("T1"), row("T10", "add")
-    assert {decay.profile, sam.profile} == {"paper"}
-    assert min(decay.low, sam.low) > 0
+    decay, sam, to_95 = row("T1"), row("T10"), row("T10", reading="95%")
+    assert {decay.profile, sam.profile, to_95.profile} == {"paper"}
+    assert (decay.low > 0, to_95.verdict) == (True, "reproduced")
+    for page in ("11", "README.md"):
+        says(page, f"saves {sam.text.removesuffix(' (3 seeds)')}")
     simpler, leaking = row("T4"), row("T4", reading="whole orbit")
     assert (simpler.verdict, simpler["count"], leaking["count"]) == ("not reproduced", 8, 8)
     assert leaking.high < simpler.paper
@@ -84,9 +85,8 @@ def test_the_opening_on_steps():
         "11",
         f"saves {decay.ours:.0%} of the steps of plain weight decay",
         f"where the paper has {decay.paper:.0%}",
-        f"saves {sam.ours:.0%} of the steps of SAM",
-        f"it saves {row('T10', 'mul').ours:.0%}",
-        f"where the paper has {sam.paper:.0%} and {row('T10', 'mul').paper:.0%}",
+        f"where the paper's table has {sam.paper:.0%}",
+        f"saving is {to_95.ours:.0%}, with an interval from {to_95.low:.0%} to {to_95.high:.0%}",
         f"{-simpler.ours:.0%} more steps than NSO, where the paper has {simpler.paper:.0%} fewer",
         f"it takes {-leaking.ours:.0%} more",
     )
@@ -209,9 +209,9 @@ def test_what_the_verdicts_on_the_measure_leave_out():
 
 def test_a_mean_that_lacks_a_task_gives_the_others_at_the_papers_size():
     table = published("claims_training").set_index("claim")
-    each = f"{row('T10', 'add').text} on a + b and {row('T10', 'mul').text} on a × b,"
-    each += f" where the paper has {row('T10', 'add').paper:.0%} and {row('T10', 'mul').paper:.0%}."
+    own = row("T14", "quad")
+    each = f"{own.text} on a² + ab + b², where the paper has {own.paper:.0%}."
     rest = "The rest is about the reduced runs."
-    assert table.tasks_alone["T10"].strip() == f"At the paper's size, it saves {each} {rest}"
+    assert table.tasks_alone["T14"].strip() == f"At the paper's size, it saves {each} {rest}"
     assert "just to fit" in table.reason["T21"]
     assert "Dropout misses 99% in 3 of 3 runs." in table.reason["T15"]

@@ -176,7 +176,7 @@ def test_figure_2():
     for page in ("01", "02"):
         says(page, f"{config.lr / lihr.RunConfig().lr:.0f} times the paper's learning rate")
     says("01", f"among {len(config.build_task().test_inputs)} held-out pairs")
-    assert [runs("paper", method, "quad").steps.count() for method in methods] == [3, 3, 2]
+    assert [runs("paper", method, "quad").steps.count() for method in methods] == [3, 3, 3]
 
 
 def test_dropout_on_the_quadratic_at_full_size():
@@ -201,27 +201,29 @@ def test_dropout_on_the_quadratic_at_full_size():
 
 
 def test_sam_on_the_quadratic_at_full_size():
-    sam = runs("paper", "sam", "quad").query("status != 'not run'")
-    assert list(sam.seed) == [0, 1]
+    sam = runs("paper", "sam", "quad")
+    assert lihr.compare(sam, runs("paper", "weight_decay", "quad"), 0.95).later == 3
     for run in sam.itertuples():
         assert run.run.history.query(f"step >= {run.steps_to_fit}").train_acc.min() >= 0.99
-    there, short = sam.itertuples()
+    slow, short, fast = sam.itertuples()
     pairs = len(short.run.config.build_task().test_inputs)
     assert round((1 - short.run.history.test_acc.max()) * pairs) == int(0.01 * pairs) + 1
     theirs = lihr.paper_table(4).query("task == 'quad'").set_index("method").paper
     says(
         "01",
         f"after {sam.steps_to_95.min():,.0f} to {sam.steps_to_95.max():,.0f} steps",
-        f"after {there.steps_to_99:,.0f}, where the paper's SAM takes {theirs.sam:,.0f}",
+        f"after {slow.steps_to_99:,.0f} and {fast.steps_to_99:,.0f}, where the paper's SAM takes",
+        f"SAM takes {theirs.sam:,.0f}",
         f"short of it in {short.steps:,.0f} steps",
     )
-    says("02", f"after {there.steps_to_99:,.0f} steps, and the paper has {theirs.sam:,.0f}")
-    first, second, _ = runs("paper", "lihr_max", "quad").steps_to_99
+    least = 1 - geometric_mean(
+        runs("paper", "lihr_max", "quad").steps_to_99 / sam.steps_to_99.fillna(sam.steps)
+    )
     says(
-        "11",
-        f"third task the paper has {1 - theirs.lihr_max / theirs.sam:.0%}",
-        f"saves {1 - first / there.steps_to_99:.0%} under one",
-        f"at least {1 - second / short.steps:.0%} under the other",
+        "02",
+        f"{fast.steps_to_99:,.0f} and {slow.steps_to_99:,.0f} steps, and the paper has",
+        f"steps, and the paper has {theirs.sam:,.0f}",
+        f"least {least:.0%} of its steps, and the paper has {1 - theirs.lihr_max / theirs.sam:.0%}",
     )
 
 
@@ -306,7 +308,7 @@ def test_the_quadratic_at_full_size():
     asked = pd.concat(runs("paper", method, "quad") for method in load_profile("paper").methods)
     stored = asked[asked.status != "not run"]
     assert set(asked.method) - set(stored.method) == {"frob_sam", "mixup"}
-    assert set(stored.method.value_counts().drop("sam")) == {3}
+    assert set(stored.method.value_counts()) == {3}
     ours, decay = (runs("paper", name, "quad") for name in ("lihr_rand", "weight_decay"))
     to_95, to_99 = (lihr.compare(ours, decay, goal) for goal in (0.95, 0.99))
     assert (to_95.sooner, to_99.later, decay.steps_to_99.isna().sum()) == (3, 2, 1)
