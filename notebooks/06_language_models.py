@@ -262,18 +262,18 @@ if arithmetic:
 # %%
 compared = ["Weight decay", "Data augmentation, orbit", "LIHR-RAND, orbit", "LIHR-RAND"]
 own = runs[runs.task.isin(arithmetic) & runs.arm.isin(compared)]
-curves, no_leak = lihr.curves(own), {"LIHR-RAND": "LIHR-RAND, no leak"}
-labels = {no_leak.get(arm, arm): arm for arm in compared}
+no_leak = "LIHR-RAND, no leak"
+curves = lihr.curves(own).replace({"arm": {"LIHR-RAND": no_leak}})
 if len(curves):
     grid = sns.relplot(
-        curves[curves.split == "test"].eval("percent = 100 * accuracy").replace({"arm": no_leak}),
+        curves[curves.split == "test"].eval("percent = 100 * accuracy"),
         kind="line",
         x="step",
         y="percent",
         hue="arm",
         style="arm",
-        dashes={label: (3, 1.5) if label.endswith("orbit") else "" for label in labels},
-        palette={label: study.palette[arm] for label, arm in labels.items()},
+        dashes={arm: (3, 1.5) if arm.endswith("orbit") else "" for arm in curves.arm.unique()},
+        palette={**study.palette, no_leak: study.palette["lihr_rand"]},
         units="seed",
         estimator=None,
         col="task_title",
