@@ -345,7 +345,7 @@ show(named("table_4", full), steps_of(at_full_size), caption, at_full_size)
 
 # %% [markdown]
 # A dot is one seed, a diamond is the paper's mean, and further left is faster. Like the paper's, this table has three seeds.
-# At this size we have run all nine methods on $a + b$ and on $a \times b$. A *saving* compares two methods seed against seed, and averages the ratios on a log scale,
+# At this size we have run all nine methods on these three tasks, but for two seeds of Frob-SAM on the quadratic. A *saving* compares two methods seed against seed, and averages the ratios on a log scale,
 # so it can differ a little from what their mean steps suggest.
 #
 # On $a + b$, both variants of LIHR land within 1,000 steps of the paper's values. But most of our baselines are faster than the paper's,
@@ -379,7 +379,8 @@ show(named("table_4", full), steps_of(at_full_size), caption, at_full_size)
 # SAM touches 99% after 67,100 and 91,300 steps, and the paper has 88,000. Under the remaining seed it does not within 120,000.
 # LIHR-MAX saves at least 59% of its steps, and the paper has 66%.
 # Our dropout does not reach 99% within 80,000 steps under any seed, where the paper's takes 40,000. [Notebook 1](01_grokking_baselines.ipynb#the-papers-figures-2a-and-2b) draws its curves.
-# Our GrokTransfer fails on this task, and never gets 60% of its training set right. Its tiny first network learns almost nothing here, scoring 5% on its validation pairs.
+# Our Frob-SAM [stalls](#why-frob-sam-stalls-on-the-quadratic) before it fits its training set, so it is no test of the paper's, which takes 46,000 steps.
+# Our GrokTransfer fails on this task too, and never gets 60% of its training set right. Its tiny first network learns almost nothing here, scoring 5% on its validation pairs.
 # It gives $a$ and $-a$ nearly one embedding, which leaves the transformer [blind to signs](#why-lihr-falls-short-on-the-reduced-quadratic). The paper's takes 68,000 steps, so ours is no test of that comparison either.
 #
 # Steps are not the whole cost, since a step may take several *passes* through the model. And not every run stays at 99%
@@ -914,6 +915,64 @@ study.table("sign_blindness_paper", numbers, caption, full_size_signs, shown, fo
 #
 # GrokTransfer shows what full blindness looks like. Its cosine is above 0.99, and under all three seeds, every one of its errors is that wrong answer.
 # The transformer goes on training the embedding that it was handed, but does not part $a$ from $-a$ in 80,000 steps.
+#
+# ## Why Frob-SAM stalls on the quadratic
+#
+# Frob-SAM adds a penalty's term to the plain gradient, and estimates that term from two random shifts of the weights.
+# To see how good the estimate is, we draw it 100 times on one batch. If it is good, two draws point the same way, and their cosine is near 1.
+
+
+# %% tags=["plan"]
+def frob_sam_terms(
+    subject: Subject, batch: tuple[torch.Tensor, ...], generator: torch.Generator
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The plain gradient, and one draw of the penalty's term."""
+    settings, (x, y) = subject.config.settings, batch
+
+    def loss_at(weights: dict[str, torch.Tensor]) -> torch.Tensor:
+        return F.cross_entropy(torch.func.functional_call(subject.model, weights, x), y)
+
+    def gradient_and_loss(shift: float) -> tuple[torch.Tensor, torch.Tensor]:
+        weights = {
+            name: w.detach() + shift * torch.randn(w.shape, generator=generator).to(w)
+            for name, w in subject.model.named_parameters()
+        }
+        gradients, loss = torch.func.grad_and_value(loss_at)(weights)
+        return torch.cat([each.flatten() for each in gradients.values()]), loss
+
+    (one, loss), (other, other_loss) = (gradient_and_loss(settings["rho"]) for _ in range(2))
+    covariance = (loss - other_loss) * (one - other) / 2
+    return gradient_and_loss(0.0)[0], settings["penalty"] / settings["rho"] ** 2 * covariance
+
+
+def penalty_noise(subject: Subject, draws: int = 100) -> dict[str, float]:
+    batch, *_ = subject.batches(subject.config.settings["batch_size"])
+    generator = torch.Generator().manual_seed(0)
+    drawn = [frob_sam_terms(subject, batch, generator) for _ in range(draws)]
+    plain, terms = map(torch.stack, zip(*drawn, strict=True))
+    cosines = F.normalize(terms) @ F.normalize(terms).T
+    return {
+        "size": (terms.norm() / plain.norm()).item(),
+        "cosine": ((cosines.sum() - draws) / (draws * (draws - 1))).item(),
+    }
+
+
+noisiness = full.measure(penalty_noise, full.runs("quad", "frob_sam"), columns=["size", "cosine"])
+
+# %% tags=["hide-input"]
+columns = {"seed": "Seed", "train_acc": "Training accuracy"}
+columns |= {"size": "Size over the plain gradient's", "cosine": "Cosine between two draws"}
+numbers = noisiness.loc[noisiness.status == "measured", [*columns, "step"]]
+caption = "Frob-SAM's penalty term on a² + ab + b² at full size, at the last step. Its size is a root mean square over the draws."
+formats = dict(zip(columns.values(), ["{}", "{:.0%}", "{:.1f}×", "{:.3f}"], strict=True))
+shown = numbers[list(columns)].rename(columns=columns)
+study.table("frob_sam_noise", numbers, caption, noisiness, shown, formats)
+
+# %% [markdown]
+# **The term is nearly all noise.** From step 5,000 on, the model stays at about half of its training set right. By the last step the term is smaller than
+# the plain gradient, so this table alone does not explain that. But a third of the way through, [an unstored check](../docs/deviations.md#baselines) finds it
+# several times as large, and learning resumes at once without it.
+# Our settings are those that Frob-SAM's authors use on images, since the paper gives none. We have not run a weaker penalty from the start.
 #
 # ## Something to try
 #

@@ -140,7 +140,7 @@ def test_the_readme():
     says(
         "README.md", f"{ours:,.0f} steps where plain training with weight decay takes {decay:,.0f}"
     )
-    says("README.md", f"random partners ({random:,.0f})", f"partners it takes {orbit:,.0f} steps")
+    says("README.md", f"random partners ({random:,.0f})", f"partners ours takes {orbit:,.0f} steps")
     says("README.md", f"takes fewer steps ({noise:,.0f})")
     shared, *_, unshared, _ = runs.groupby("arm", sort=False).steps_to_100.count()
     assert shared > unshared

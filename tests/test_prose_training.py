@@ -79,17 +79,32 @@ def test_grok_transfer_is_as_good_as_its_first_network():
     )
 
 
-def test_the_lines_that_are_shown_give_the_librarys_gradient():
+def shown_function(name):
     nodes = ast.parse(SOURCE.read_text(encoding="utf-8")).body
-    (function,) = (node for node in nodes if getattr(node, "name", "") == "lihr_gradient")
-    names = {"torch": torch, "lihr": lihr, "F": torch.nn.functional}
+    (function,) = (node for node in nodes if getattr(node, "name", "") == name)
+    names = {"torch": torch, "lihr": lihr, "F": torch.nn.functional, "Subject": lihr.Subject}
     exec(ast.unparse(function), names)
+    return names[name]
+
+
+def test_the_lines_that_are_shown_give_the_librarys_gradient():
     shown, library = (Trainer(tiny(method="lihr_rand"), torch.device("cpu")) for _ in range(2))
     step = shown.next_step()
     batch = step.inputs, step.draw_partners(), step.labels
-    names["lihr_gradient"](shown.model, batch, step.noise_generator)
+    shown_function("lihr_gradient")(shown.model, batch, step.noise_generator)
     library.rule(library.next_step())
     torch.testing.assert_close(*([w.grad for w in each.parameters] for each in (shown, library)))
+
+
+def test_the_terms_that_are_measured_add_up_to_frob_sams_gradient():
+    trainer = Trainer(tiny(method="frob_sam"), torch.device("cpu"))
+    step, subject = trainer.next_step(), lihr.Subject(trainer.model, trainer.config, trainer.device)
+    plain, term = shown_function("frob_sam_terms")(
+        subject, (step.inputs, step.labels), step.noise_generator
+    )
+    trainer.rule(trainer.next_step())
+    library = torch.cat([w.grad.flatten() for w in trainer.parameters])
+    assert (library - plain - term).norm() < 0.01 * term.norm()
 
 
 @pytest.mark.parametrize("name", BASIC)
@@ -227,6 +242,19 @@ def test_sam_on_the_quadratic_at_full_size():
     )
 
 
+def test_frob_sam_on_the_quadratic_at_full_size():
+    stalled = runs("paper", "frob_sam", "quad").query("status != 'not run'")
+    noise = published("frob_sam_noise")
+    assert list(stalled.seed) == list(noise.seed) == [0]
+    assert stalled.best_train_acc.max() < 0.7
+    for run in stalled.run:
+        assert 0.4 < run.history.query("step >= 5000").train_acc.median() < 0.6
+    assert (noise["size"] < 1).all()
+    assert (noise.cosine.abs() < 0.05).all()
+    theirs = lihr.paper_table(4).query("task == 'quad' and method == 'frob_sam'").paper.item()
+    says("02", f"no test of the paper's, which takes {theirs:,.0f} steps")
+
+
 def test_figure_2a_at_full_size():
     decay = runs("paper", "weight_decay", "quad")
     theirs = lihr.paper_table(4).query("task == 'quad' and method == 'weight_decay'").paper.item()
@@ -307,8 +335,8 @@ def test_the_product_at_full_size():
 def test_the_quadratic_at_full_size():
     asked = pd.concat(runs("paper", method, "quad") for method in load_profile("paper").methods)
     stored = asked[asked.status != "not run"]
-    assert set(asked.method) - set(stored.method) == {"frob_sam", "mixup"}
-    assert set(stored.method.value_counts()) == {3}
+    assert set(asked.method) - set(stored.method) == {"mixup"}
+    assert set(stored.method.value_counts().drop("frob_sam")) == {3}
     ours, decay = (runs("paper", name, "quad") for name in ("lihr_rand", "weight_decay"))
     to_95, to_99 = (lihr.compare(ours, decay, goal) for goal in (0.95, 0.99))
     assert (to_95.sooner, to_99.later, decay.steps_to_99.isna().sum()) == (3, 2, 1)
