@@ -970,7 +970,7 @@ study.table("frob_sam_noise", numbers, caption, noisiness, shown, formats)
 
 # %% [markdown]
 # **The term is nearly all noise.** From step 5,000 on, the model stays at about half of its training set right. By the last step the term is smaller than
-# the plain gradient, so this table alone does not explain that. But a third of the way through, [an unstored check](../docs/deviations.md#baselines) finds it
+# the plain gradient, so this table alone does not explain the stall. But a third of the way through training, [an unstored check](../docs/deviations.md#baselines) finds the term
 # several times as large, and learning resumes at once without it.
 # Our settings are those that Frob-SAM's authors use on images, since the paper gives none. We have not run a weaker penalty from the start.
 #
