@@ -50,7 +50,9 @@ backend = "local"  # or stack, gpus, slurm: see docs/scaling.md
 
 # %% tags=["plan"]
 from collections.abc import Callable
+from copy import deepcopy
 from dataclasses import asdict
+from itertools import cycle
 
 import matplotlib.pyplot as plt
 import pandas as pd
@@ -920,58 +922,77 @@ study.table("sign_blindness_paper", numbers, caption, full_size_signs, shown, fo
 #
 # Frob-SAM adds a penalty's term to the plain gradient, and estimates that term from two random shifts of the weights.
 # To see how good the estimate is, we draw it 100 times on one batch. If it is good, two draws point the same way, and their cosine is near 1.
-
+# To see what it does, we train on for 500 steps in three ways: with the term, without it, and with a random sign on it.
+# A random sign keeps the term's noise and cancels the rest.
 
 # %% tags=["plan"]
-def frob_sam_terms(
-    subject: Subject, batch: tuple[torch.Tensor, ...], generator: torch.Generator
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """The plain gradient, and one draw of the penalty's term."""
-    settings, (x, y) = subject.config.settings, batch
-
-    def loss_at(weights: dict[str, torch.Tensor]) -> torch.Tensor:
-        return F.cross_entropy(torch.func.functional_call(subject.model, weights, x), y)
-
-    def gradient_and_loss(shift: float) -> tuple[torch.Tensor, torch.Tensor]:
-        weights = {
-            name: w.detach() + shift * torch.randn(w.shape, generator=generator).to(w)
-            for name, w in subject.model.named_parameters()
-        }
-        gradients, loss = torch.func.grad_and_value(loss_at)(weights)
-        return torch.cat([each.flatten() for each in gradients.values()]), loss
-
-    (one, loss), (other, other_loss) = (gradient_and_loss(settings["rho"]) for _ in range(2))
-    covariance = (loss - other_loss) * (one - other) / 2
-    return gradient_and_loss(0.0)[0], settings["penalty"] / settings["rho"] ** 2 * covariance
+Batch = tuple[torch.Tensor, ...]
 
 
-def penalty_noise(subject: Subject, draws: int = 100) -> dict[str, float]:
+def loss_and_gradient(subject: Subject, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
+    loss = F.cross_entropy(subject.model(batch[0]), batch[1])
+    parts = torch.autograd.grad(loss, list(subject.model.parameters()))
+    return loss.detach(), torch.cat([part.flatten() for part in parts])
+
+
+def penalty_term(subject: Subject, batch: Batch, generator: torch.Generator) -> torch.Tensor:
+    settings, drawn = subject.config.settings, []
+    for _ in range(2):
+        with lihr.weight_noise(subject.model.parameters(), settings["rho"], generator):
+            drawn.append(loss_and_gradient(subject, batch))
+    (loss, gradient), (other_loss, other_gradient) = drawn
+    covariance = (loss - other_loss) * (gradient - other_gradient) / 2
+    return settings["penalty"] / settings["rho"] ** 2 * covariance
+
+
+def accuracy_after(subject: Subject, signs: list[int], generator: torch.Generator) -> float:
+    """Train a copy with a new optimiser, one step for each of the term's signs."""
+    subject, settings = deepcopy(subject), subject.config.settings
+    weights, batches = list(subject.model.parameters()), subject.batches(settings["batch_size"])
+    adamw = torch.optim.AdamW(weights, **{k: settings[k] for k in ("lr", "betas", "weight_decay")})
+    for sign, batch in zip(signs, cycle(batches), strict=False):
+        _, gradient = loss_and_gradient(subject, batch)
+        if sign:
+            gradient += sign * penalty_term(subject, batch, generator)
+        for w, part in zip(weights, gradient.split([w.numel() for w in weights]), strict=True):
+            w.grad = part.view_as(w)
+        adamw.step()
+    return torch.cat([subject.model(x).argmax(-1) == y for x, y in batches]).double().mean().item()
+
+
+def penalty_noise(subject: Subject, draws: int = 100, steps: int = 500) -> dict[str, float]:
     batch, *_ = subject.batches(subject.config.settings["batch_size"])
     generator = torch.Generator().manual_seed(0)
-    drawn = [frob_sam_terms(subject, batch, generator) for _ in range(draws)]
-    plain, terms = map(torch.stack, zip(*drawn, strict=True))
-    cosines = F.normalize(terms) @ F.normalize(terms).T
+    terms = torch.stack([penalty_term(subject, batch, generator) for _ in range(draws)])
+    _, plain = loss_and_gradient(subject, batch)
+    directions = F.normalize(terms)
+    signs = {"with_term": [1] * steps, "without_term": [0] * steps}
+    signs["random_sign"] = (2 * torch.randint(2, (steps,), generator=generator) - 1).tolist()
     return {
-        "size": (terms.norm() / plain.norm()).item(),
-        "cosine": ((cosines.sum() - draws) / (draws * (draws - 1))).item(),
-    }
+        "size": (terms.norm() / plain.norm()).item() / draws**0.5,
+        "cosine": ((directions @ directions.T).sum().item() - draws) / (draws * (draws - 1)),
+    } | {name: accuracy_after(subject, each, generator) for name, each in signs.items()}
 
 
-noisiness = full.measure(penalty_noise, full.runs("quad", "frob_sam"), columns=["size", "cosine"])
+columns = {"size": "Size over the plain gradient's", "cosine": "Cosine between two draws"}
+columns |= {"with_term": "With the term", "random_sign": "With a random sign"}
+columns |= {"without_term": "Without it"}
+stalled = full.runs("quad", "frob_sam", [0])
+noisiness = full.measure(penalty_noise, stalled, [5_000, 80_000], columns=list(columns))
 
 # %% tags=["hide-input"]
-columns = {"seed": "Seed", "train_acc": "Training accuracy"}
-columns |= {"size": "Size over the plain gradient's", "cosine": "Cosine between two draws"}
-numbers = noisiness.loc[noisiness.status == "measured", [*columns, "step"]]
-caption = "Frob-SAM's penalty term on a² + ab + b² at full size, at the last step. Its size is a root mean square over the draws."
-formats = dict(zip(columns.values(), ["{}", "{:.0%}", "{:.1f}×", "{:.3f}"], strict=True))
-shown = numbers[list(columns)].rename(columns=columns)
-study.table("frob_sam_noise", numbers, caption, noisiness, shown, formats)
+columns = {"step": "Step", "train_acc": "Training accuracy"} | columns
+numbers = noisiness.loc[noisiness.status == "measured", list(columns)]
+caption = "Frob-SAM's penalty term on a² + ab + b² at full size, under seed 0. Its size is a root mean square over the draws. The last three columns are training accuracies 500 steps later."
+patterns = ["{:,.0f}", "{:.0%}", "{:.1f}×", "{:.3f}", *["{:.0%}"] * 3]
+formats = dict(zip(columns.values(), patterns, strict=True))
+study.table("frob_sam_noise", numbers, caption, noisiness, numbers.rename(columns=columns), formats)
 
 # %% [markdown]
-# **The term is nearly all noise.** From step 5,000 on, the model stays at about half of its training set right. By the last step the term is smaller than
-# the plain gradient, so this table alone does not explain the stall. But a third of the way through training, [an unstored check](../docs/deviations.md#baselines) finds the term
-# several times as large, and learning resumes at once without it.
+# **The term is nearly all noise, and that noise stops the learning.** From step 5,000 on, the model stays at about half of its training set right.
+# At that step the term is 4.9 times as large as the plain gradient. Without it, training accuracy rises to 88% in 500 steps. With it, or with its noise alone, it does not rise.
+#
+# By the last step, weight decay has shrunk the norm of the weights from 76 to 22. The term is then smaller than the plain gradient, and removing it brings no such quick rise.
 # Our settings are those that Frob-SAM's authors use on images, since the paper gives none. We have not run a weaker penalty from the start.
 #
 # ## Something to try

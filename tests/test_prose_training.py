@@ -79,11 +79,12 @@ def test_grok_transfer_is_as_good_as_its_first_network():
     )
 
 
-def shown_function(name):
+def shown_function(name, *helpers):
     nodes = ast.parse(SOURCE.read_text(encoding="utf-8")).body
-    (function,) = (node for node in nodes if getattr(node, "name", "") == name)
-    names = {"torch": torch, "lihr": lihr, "F": torch.nn.functional, "Subject": lihr.Subject}
-    exec(ast.unparse(function), names)
+    imports = [node for node in nodes if isinstance(node, ast.Import | ast.ImportFrom)]
+    functions = [node for node in nodes if getattr(node, "name", "") in (name, *helpers)]
+    names = {"Subject": lihr.Subject, "Batch": tuple}
+    exec("\n".join(map(ast.unparse, imports + functions)), names)
     return names[name]
 
 
@@ -99,12 +100,28 @@ def test_the_lines_that_are_shown_give_the_librarys_gradient():
 def test_the_terms_that_are_measured_add_up_to_frob_sams_gradient():
     trainer = Trainer(tiny(method="frob_sam"), torch.device("cpu"))
     step, subject = trainer.next_step(), lihr.Subject(trainer.model, trainer.config, trainer.device)
-    plain, term = shown_function("frob_sam_terms")(
-        subject, (step.inputs, step.labels), step.noise_generator
-    )
+    batch = step.inputs, step.labels
+    _, plain = shown_function("loss_and_gradient")(subject, batch)
+    term = shown_function("penalty_term", "loss_and_gradient")(subject, batch, step.noise_generator)
     trainer.rule(trainer.next_step())
     library = torch.cat([w.grad.flatten() for w in trainer.parameters])
     assert (library - plain - term).norm() < 0.01 * term.norm()
+
+
+def test_training_on_without_the_term_is_plain_training_of_a_copy():
+    config = tiny(batch_size=1000, max_steps=20, lr=3e-3)
+    plain, other = (
+        Trainer(config.replace(method=name), torch.device("cpu"))
+        for name in ("weight_decay", "frob_sam")
+    )
+    subject = lihr.Subject(other.model, other.config, other.device)
+    torch.testing.assert_close(other.parameters, plain.parameters)
+    accuracy_after = shown_function("accuracy_after", "loss_and_gradient")
+    accuracy = accuracy_after(subject, [0] * 20, torch.Generator())
+    torch.testing.assert_close(other.parameters, plain.parameters)
+    plain.run(lambda: None)
+    assert accuracy == pytest.approx(plain.curve[-1]["train_acc"])
+    assert plain.curve[0]["train_acc"] < accuracy < 1
 
 
 @pytest.mark.parametrize("name", BASIC)
@@ -244,13 +261,23 @@ def test_sam_on_the_quadratic_at_full_size():
 
 def test_frob_sam_on_the_quadratic_at_full_size():
     stalled = runs("paper", "frob_sam", "quad").query("status != 'not run'")
-    noise = published("frob_sam_noise")
-    assert list(stalled.seed) == list(noise.seed) == [0]
+    assert list(stalled.seed) == [0]
     assert stalled.best_train_acc.max() < 0.7
     for run in stalled.run:
         assert 0.4 < run.history.query("step >= 5000").train_acc.median() < 0.6
-    assert (noise["size"] < 1).all()
-    assert (noise.cosine.abs() < 0.05).all()
+    early, last = published("frob_sam_noise").itertuples()
+    assert max(abs(early.cosine), abs(last.cosine)) < 0.05
+    assert max(early.with_term, early.random_sign) <= early.train_acc
+    assert last.size < 1
+    assert last.without_term - last.train_acc < 0.05
+    norms = stalled.run.iloc[0].history.set_index("step").weight_norm
+    says(
+        "02",
+        f"From step {early.step:,} on",
+        f"the term is {early.size:.1f} times as large",
+        f"rises to {early.without_term:.0%} in 500 steps",
+        f"the weights from {norms[early.step]:.0f} to {norms[last.step]:.0f}",
+    )
     theirs = lihr.paper_table(4).query("task == 'quad' and method == 'frob_sam'").paper.item()
     says("02", f"no test of the paper's, which takes {theirs:,.0f} steps")
 
