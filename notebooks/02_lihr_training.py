@@ -920,10 +920,11 @@ study.table("sign_blindness_paper", numbers, caption, full_size_signs, shown, fo
 #
 # ## Why Frob-SAM stalls on the quadratic
 #
-# Frob-SAM adds a penalty's term to the plain gradient, and estimates that term from two random shifts of the weights.
-# To see how good the estimate is, we draw it 100 times on one batch. If it is good, two draws point the same way, and their cosine is near 1.
-# To see what it does, we train on for 500 steps in three ways: with the term, without it, and with a random sign on it.
-# A random sign keeps the term's noise and cancels the rest.
+# Frob-SAM penalises how much the loss varies under noise on the weights. So it adds a term to the plain gradient, which it estimates from two random shifts of the weights.
+# To see how good that estimate is, we draw it 100 times on one batch. Two draws have a cosine near 1 if they point the same way, and near 0 if they are unrelated.
+#
+# To see what the term does, we train on for 500 steps with a new optimiser, once in each of three ways: with the term, without it, and with its sign
+# drawn at random at each step. A random sign keeps the term's noise, and cancels the rest on average.
 
 # %% tags=["plan"]
 Batch = tuple[torch.Tensor, ...]
@@ -989,11 +990,14 @@ formats = dict(zip(columns.values(), patterns, strict=True))
 study.table("frob_sam_noise", numbers, caption, noisiness, numbers.rename(columns=columns), formats)
 
 # %% [markdown]
-# **The term is nearly all noise, and that noise stops the learning.** From step 5,000 on, the model stays at about half of its training set right.
-# At that step the term is 4.9 times as large as the plain gradient. Without it, training accuracy rises to 88% in 500 steps. With it, or with its noise alone, it does not rise.
+# **The term is nearly all noise, and early on that noise keeps the model from memorising.** At step 5,000 the term is 4.9 times as large as the plain gradient.
+# Without it, training accuracy rises to 88% in 500 steps. With it, or with its noise alone, accuracy stays near half.
 #
-# By the last step, weight decay has shrunk the norm of the weights from 76 to 22. The term is then smaller than the plain gradient, and removing it brings no such quick rise.
-# Our settings are those that Frob-SAM's authors use on images, since the paper gives none. We have not run a weaker penalty from the start.
+# On $a + b$ and $a \times b$, Frob-SAM is also near half at that step. There it fits its training set only as it finds the rule, with over 93% of the held-out pairs right.
+# On the quadratic it stays near half to the end. The noise does not explain all of that: at the last step the term is small, and removing it brings no quick rise.
+#
+# The LIHR paper gives no settings for Frob-SAM. Ours come from Frob-SAM's authors, who chose them for another model, optimiser and kind of data.
+# We have not tried a weaker penalty from the start, or more than two shifts.
 #
 # ## Something to try
 #

@@ -3,7 +3,7 @@
 import ast
 import re
 from functools import cache
-from itertools import product
+from itertools import cycle, product
 from statistics import fmean, geometric_mean
 
 import numpy as np
@@ -108,20 +108,31 @@ def test_the_terms_that_are_measured_add_up_to_frob_sams_gradient():
     assert (library - plain - term).norm() < 0.01 * term.norm()
 
 
-def test_training_on_without_the_term_is_plain_training_of_a_copy():
-    config = tiny(batch_size=1000, max_steps=20, lr=3e-3)
+def test_the_measure_of_frob_sams_term_on_a_term_that_is_known():
+    config = tiny(batch_size=1000, max_steps=20, lr=3e-3, weight_decay=0.0)
     plain, other = (
         Trainer(config.replace(method=name), torch.device("cpu"))
         for name in ("weight_decay", "frob_sam")
     )
-    subject = lihr.Subject(other.model, other.config, other.device)
-    torch.testing.assert_close(other.parameters, plain.parameters)
-    accuracy_after = shown_function("accuracy_after", "loss_and_gradient")
-    accuracy = accuracy_after(subject, [0] * 20, torch.Generator())
-    torch.testing.assert_close(other.parameters, plain.parameters)
     plain.run(lambda: None)
-    assert accuracy == pytest.approx(plain.curve[-1]["train_acc"])
-    assert plain.curve[0]["train_acc"] < accuracy < 1
+    before, after = (plain.curve[index]["train_acc"] for index in (0, -1))
+    assert before < after < 1
+    subject = lihr.Subject(other.model, other.config, other.device)
+    measure = shown_function("penalty_noise", "accuracy_after", "loss_and_gradient")
+    shown = measure.__globals__
+
+    def measured(*factors):
+        factor = cycle(factors)
+        shown["penalty_term"] = lambda s, b, _: next(factor) * shown["loss_and_gradient"](s, b)[1]
+        return measure(subject, draws=4, steps=20)
+
+    cancelling = measured(-1)
+    assert cancelling["with_term"] == pytest.approx(before)
+    assert cancelling["without_term"] == pytest.approx(after)
+    assert before < cancelling["random_sign"] < after
+    assert cancelling["cosine"] == pytest.approx(1, abs=1e-3)
+    alternating = measured(1, -7)
+    assert [alternating["size"], alternating["cosine"]] == pytest.approx([5, -1 / 3], abs=1e-3)
 
 
 @pytest.mark.parametrize("name", BASIC)
@@ -267,16 +278,18 @@ def test_frob_sam_on_the_quadratic_at_full_size():
         assert 0.4 < run.history.query("step >= 5000").train_acc.median() < 0.6
     early, last = published("frob_sam_noise").itertuples()
     assert max(abs(early.cosine), abs(last.cosine)) < 0.05
-    assert max(early.with_term, early.random_sign) <= early.train_acc
+    assert [early.with_term, early.random_sign] == pytest.approx([0.5, 0.5], abs=0.1)
     assert last.size < 1
     assert last.without_term - last.train_acc < 0.05
-    norms = stalled.run.iloc[0].history.set_index("step").weight_norm
+    for easier in pd.concat(runs("paper", "frob_sam", t) for t in ("add", "mul")).itertuples():
+        history = easier.run.history.set_index("step")
+        assert history.train_acc[early.step] == pytest.approx(0.5, abs=0.1)
+        assert history.test_acc[easier.steps_to_fit] > 0.93
     says(
         "02",
-        f"From step {early.step:,} on",
-        f"the term is {early.size:.1f} times as large",
+        f"At step {early.step:,} the term is {early.size:.1f} times as large",
         f"rises to {early.without_term:.0%} in 500 steps",
-        f"the weights from {norms[early.step]:.0f} to {norms[last.step]:.0f}",
+        "with over 93% of the held-out pairs right",
     )
     theirs = lihr.paper_table(4).query("task == 'quad' and method == 'frob_sam'").paper.item()
     says("02", f"no test of the paper's, which takes {theirs:,.0f} steps")
