@@ -347,7 +347,7 @@ show(named("table_4", full), steps_of(at_full_size), caption, at_full_size)
 
 # %% [markdown]
 # A dot is one seed, a diamond is the paper's mean, and further left is faster. Like the paper's, this table has three seeds.
-# At this size we have run all nine methods on these three tasks, but for two seeds of Frob-SAM on the quadratic. A *saving* compares two methods seed against seed, and averages the ratios on a log scale,
+# At this size we have run all nine methods on these three tasks. A *saving* compares two methods seed against seed, and averages the ratios on a log scale,
 # so it can differ a little from what their mean steps suggest.
 #
 # On $a + b$, both variants of LIHR land within 1,000 steps of the paper's values. But most of our baselines are faster than the paper's,
@@ -381,7 +381,7 @@ show(named("table_4", full), steps_of(at_full_size), caption, at_full_size)
 # SAM touches 99% after 67,100 and 91,300 steps, and the paper has 88,000. Under the remaining seed it does not within 120,000.
 # LIHR-MAX saves at least 59% of its steps, and the paper has 66%.
 # Our dropout does not reach 99% within 80,000 steps under any seed, where the paper's takes 40,000. [Notebook 1](01_grokking_baselines.ipynb#the-papers-figures-2a-and-2b) draws its curves.
-# Our Frob-SAM [stalls](#why-frob-sam-stalls-on-the-quadratic) before it fits its training set, so it is no test of the paper's, which takes 46,000 steps.
+# Our Frob-SAM [stalls](#why-frob-sam-stalls-on-the-quadratic) under every seed before it fits its training set, so it is no test of the paper's, which takes 46,000 steps.
 # Our GrokTransfer fails on this task too, and never gets 60% of its training set right. Its tiny first network learns almost nothing here, scoring 5% on its validation pairs.
 # It gives $a$ and $-a$ nearly one embedding, which leaves the transformer [blind to signs](#why-lihr-falls-short-on-the-reduced-quadratic). The paper's takes 68,000 steps, so ours is no test of that comparison either.
 #

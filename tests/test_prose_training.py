@@ -271,8 +271,7 @@ def test_sam_on_the_quadratic_at_full_size():
 
 
 def test_frob_sam_on_the_quadratic_at_full_size():
-    stalled = runs("paper", "frob_sam", "quad").query("status != 'not run'")
-    assert list(stalled.seed) == [0]
+    stalled = runs("paper", "frob_sam", "quad")
     assert stalled.best_train_acc.max() < 0.7
     for run in stalled.run:
         assert 0.4 < run.history.query("step >= 5000").train_acc.median() < 0.6
@@ -376,7 +375,7 @@ def test_the_quadratic_at_full_size():
     asked = pd.concat(runs("paper", method, "quad") for method in load_profile("paper").methods)
     stored = asked[asked.status != "not run"]
     assert set(asked.method) - set(stored.method) == {"mixup"}
-    assert set(stored.method.value_counts().drop("frob_sam")) == {3}
+    assert set(stored.method.value_counts()) == {3}
     ours, decay = (runs("paper", name, "quad") for name in ("lihr_rand", "weight_decay"))
     to_95, to_99 = (lihr.compare(ours, decay, goal) for goal in (0.95, 0.99))
     assert (to_95.sooner, to_99.later, decay.steps_to_99.isna().sum()) == (3, 2, 1)
