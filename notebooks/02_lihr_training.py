@@ -28,6 +28,8 @@
 # - On $a + b$ at the paper's size, over eight seeds, LIHR groks in 6,388 steps where weight decay
 #   takes 10,612. Random partners do just as well, and a method with weight noise and no partners (NSO) takes fewer steps,
 #   though more computing.
+# - On $a - b$ and $a / b$ at that size, over three seeds, LIHR saves 49% and 44% of weight decay's steps, much as in the paper.
+#   It beats NSO on the first, and we cannot tell the two apart on the second.
 # - On the harder $a^2 + ab + b^2$ at that size, over three seeds, the variant that takes the hardest of several partners (LIHR-MAX)
 #   reaches 99% in 37% fewer steps than NSO, where the paper has 44%. The variant that draws one partner (LIHR-RAND) leads at 95% accuracy.
 #   It keeps a clear lead at 98% only with held-out inputs as partners, which the paper's algorithm allows.
@@ -347,7 +349,7 @@ show(named("table_4", full), steps_of(at_full_size), caption, at_full_size)
 
 # %% [markdown]
 # A dot is one seed, a diamond is the paper's mean, and further left is faster. Like the paper's, this table has three seeds.
-# At this size we have run all nine methods on these three tasks. A *saving* compares two methods seed against seed, and averages the ratios on a log scale,
+# At this size we have run all nine methods on the paper's three main tasks, and five of its seven on $a - b$ and $a / b$. A *saving* compares two methods seed against seed, and averages the ratios on a log scale,
 # so it can differ a little from what their mean steps suggest.
 #
 # On $a + b$, both variants of LIHR land within 1,000 steps of the paper's values. But most of our baselines are faster than the paper's,
@@ -362,6 +364,13 @@ show(named("table_4", full), steps_of(at_full_size), caption, at_full_size)
 # with an embedding that [we widened for this task](../docs/deviations.md#baselines). But it takes 2,067 steps where the paper's takes 9,000, so it is no test of the paper's comparison.
 #
 # On both tasks LIHR is steady: its steps vary less from seed to seed than those of weight decay, dropout, SAM, Frob-SAM, NSO or augmentation.
+#
+# On $a - b$ and $a / b$, the order of the operands matters, so memorising $(a, b)$ does not answer $(b, a)$. There LIHR-RAND groks before weight decay and augmentation under every seed.
+# On $a - b$ it saves 49% of weight decay's steps, from 25% to 65%, and the paper has 52%. On $a / b$ it saves 44%, from 34% to 53%, and the paper has 43%.
+# It also beats NSO on $a - b$ under every seed, saving 20%, from 3% to 35%, where the paper has 8%.
+# On $a / b$ these seeds cannot tell it from NSO: it saves 1%, from −42% to 30%, where the paper has 39%. Our NSO takes 8,167 steps there, and the paper's takes 15,000.
+# GrokTransfer is the fastest on both. But it takes about a ninth of the paper's steps, so again it is no test of the paper's comparison.
+# SAM and LIHR-MAX are not run on these two tasks.
 #
 # On $a^2 + ab + b^2$, leak-free LIHR-RAND passes 95% before weight decay and NSO under each of the three seeds. It saves 29% of weight decay's steps to there, with an interval
 # from 27% to 31%, where the paper has a saving of 36%, counted at full accuracy. It saves 37% of NSO's, from 6% to 57%, where the paper has 46%.

@@ -58,10 +58,11 @@ def test_the_seeds_that_the_evidence_page_counts():
     arms["Noise alone"] = lihr.Arm("lihr_rand", alpha=0.0)
     page = (PROJECT / "docs" / "evidence.md").read_text(encoding="utf-8")
     study = lihr.Study("paper", train=False)
-    for names, *counts in re.findall(r"^\| (.+)" + r" \| (\d|not run)" * 3, page, re.M):
+    tasks = ["add", "mul", "quad", "sub", "div"]
+    for names, *counts in re.findall(r"^\| (.+)" + r" \| (\d|not run)" * len(tasks), page, re.M):
         for name in names.split(", "):
-            own = study.runs(["add", "mul", "quad"], arms.pop(name), range(10), stored_only=True)
-            stored = (own.status != "not run").groupby(own.task).sum()
+            own = study.runs(tasks, arms.pop(name), range(10), stored_only=True)
+            stored = (own.status != "not run").groupby(own.task).sum()[tasks]
             assert [str(count or "not run") for count in stored] == counts, name
     assert list(arms.values()) == ["mixup"]
 
@@ -325,7 +326,7 @@ def test_figure_2a_at_full_size():
 
 def test_tables_4_and_1():
     table = published("table_4_paper").dropna(subset="mean_to_99").set_index("method")
-    assert table.task.value_counts().to_dict() == {"add": 9, "mul": 9, "quad": 5}
+    assert table.task.value_counts()[["add", "mul", "quad"]].tolist() == [9, 9, 5]
     table = table[table.task == "add"]
     assert (table.mean_to_99 - table.paper)[["lihr_rand", "lihr_max"]].abs().max() < 1000
     ours = runs("paper", "lihr_rand")
@@ -369,6 +370,37 @@ def test_the_product_at_full_size():
     for spread in (table.std_to_99[task] for task in ("add", "mul")):
         rivals = spread[["weight_decay", "dropout", "sam", "frob_sam", "nso", "data_aug"]]
         assert spread[["lihr_rand", "lihr_max"]].max() < rivals.min()
+
+
+def test_the_difference_and_the_quotient_at_full_size():
+    theirs = lihr.paper_table(4).set_index(["task", "method"]).paper
+    table = published("table_4_paper").set_index(["task", "method"]).sort_index().mean_to_99
+
+    def saving(task, rival):
+        saved = lihr.compare(runs("paper", "lihr_rand", task), runs("paper", rival, task))
+        interval = f"from {saved.low:.0%} to {saved.high:.0%}"
+        # The paper's 42.5% on a / b rounds up.
+        paper = f"{1 - theirs[task, 'lihr_rand'] / theirs[task, rival] + 1e-9:.0%}"
+        return saved.sooner, f"{saved.saving:.0%}", interval, paper
+
+    _, on_sub, interval, paper_sub = saving("sub", "weight_decay")
+    says("02", f"{on_sub} of weight decay's steps, {interval}, and the paper has {paper_sub}")
+    _, on_div, interval, paper_div = saving("div", "weight_decay")
+    says("02", f"saves {on_div}, {interval}, and the paper has {paper_div}")
+    says("02", f"saves {on_sub} and {on_div} of weight decay's steps")
+    says("README.md", f"{on_sub} of weight decay's steps on a − b and {on_div} on a / b")
+    says("README.md", f"where the paper has {paper_sub} and {paper_div}")
+    sooner, saved, interval, paper = saving("sub", "nso")
+    assert sooner == 3
+    says("02", f"saving {saved}, {interval}, where the paper has {paper}")
+    _, saved, interval, paper = saving("div", "nso")
+    says("02", f"it saves {saved}, {interval}, where the paper has {paper}")
+    says("02", f"{table['div', 'nso']:,.0f} steps there, and the paper's takes")
+    for task in ("sub", "div"):
+        assert saving(task, "weight_decay")[0] == saving(task, "data_aug")[0] == 3
+        assert table[task].idxmin() == "grok_transfer"
+        assert round(theirs[task, "grok_transfer"] / table[task, "grok_transfer"]) == 9
+        assert set(table[task].index[table[task].isna()]) == {"sam", "lihr_max"}
 
 
 def test_the_quadratic_at_full_size():
