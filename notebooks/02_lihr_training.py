@@ -349,7 +349,8 @@ show(named("table_4", full), steps_of(at_full_size), caption, at_full_size)
 
 # %% [markdown]
 # A dot is one seed, a diamond is the paper's mean, and further left is faster. Like the paper's, this table has three seeds.
-# At this size we have run all nine methods on the paper's three main tasks, and five of its seven on $a - b$ and $a / b$. A *saving* compares two methods seed against seed, and averages the ratios on a log scale,
+# At this size we have run all nine methods on the paper's three main tasks, and its seven methods on $a - b$ and $a / b$, but for SAM on $a - b$.
+# A *saving* compares two methods seed against seed, and averages the ratios on a log scale,
 # so it can differ a little from what their mean steps suggest.
 #
 # On $a + b$, both variants of LIHR land within 1,000 steps of the paper's values. But most of our baselines are faster than the paper's,
@@ -369,8 +370,9 @@ show(named("table_4", full), steps_of(at_full_size), caption, at_full_size)
 # On $a - b$ it saves 49% of weight decay's steps, from 25% to 65%, and the paper has 52%. On $a / b$ it saves 44%, from 34% to 53%, and the paper has 43%.
 # It also beats NSO on $a - b$ under every seed, saving 20%, from 3% to 35%, where the paper has 8%.
 # On $a / b$ these seeds cannot tell it from NSO: it saves 1%, from −42% to 30%, where the paper has 39%. Our NSO takes 8,167 steps there, and the paper's takes 15,000.
+# Against SAM it saves 52% on $a / b$, from 43% to 60%, where the paper has 56%.
+# LIHR-MAX takes within 300 steps of LIHR-RAND on both tasks, on average. In the paper it takes 2,000 more on $a - b$, and 3,800 more on $a / b$.
 # GrokTransfer is the fastest on both. But it takes about a ninth of the paper's steps, so again it is no test of the paper's comparison.
-# SAM and LIHR-MAX are not run on these two tasks.
 #
 # On $a^2 + ab + b^2$, leak-free LIHR-RAND passes 95% before weight decay and NSO under each of the three seeds. It saves 29% of weight decay's steps to there, with an interval
 # from 27% to 31%, where the paper has a saving of 36%, counted at full accuracy. It saves 37% of NSO's, from 6% to 57%, where the paper has 46%.

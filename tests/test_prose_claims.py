@@ -67,7 +67,7 @@ def test_the_abstracts_other_claims_are_not_tested_and_why():
     at_full_size = ledger().query("profile == 'paper' and topic == 'training'")
     assert (row("T11").profile, row("T11").stopped_by) == ("paper", "regime")
     assert row("T11").reason == " ".join(row("T11", task).reason for task in ("add", "mul", "quad"))
-    assert set(at_full_size.task) == {"all", "add", "mul", "quad"}
+    assert set(at_full_size.task) == {"all", "add", "mul", "quad", "sub", "div"}
     assert (row("T1", "quad").profile, row("T1", "quad").verdict) == ("paper", "not tested")
     assert row("T1").quantity == f"{row('T1', 'quad').quantity}, on a + b"
 

@@ -396,11 +396,15 @@ def test_the_difference_and_the_quotient_at_full_size():
     _, saved, interval, paper = saving("div", "nso")
     says("02", f"it saves {saved}, {interval}, where the paper has {paper}")
     says("02", f"{table['div', 'nso']:,.0f} steps there, and the paper's takes")
+    _, saved, interval, paper = saving("div", "sam")
+    says("02", f"it saves {saved} on $a / b$, {interval}, where the paper has {paper}")
     for task in ("sub", "div"):
+        assert abs(table[task, "lihr_max"] - table[task, "lihr_rand"]) < 300
+        says("02", f"{theirs[task, 'lihr_max'] - theirs[task, 'lihr_rand']:,.0f} more on")
         assert saving(task, "weight_decay")[0] == saving(task, "data_aug")[0] == 3
         assert table[task].idxmin() == "grok_transfer"
         assert round(theirs[task, "grok_transfer"] / table[task, "grok_transfer"]) == 9
-        assert set(table[task].index[table[task].isna()]) == {"sam", "lihr_max"}
+    assert list(table[["sub", "div"]].loc[pd.isna].index) == [("sub", "sam")]
 
 
 def test_the_quadratic_at_full_size():
