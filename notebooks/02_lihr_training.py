@@ -367,11 +367,11 @@ show(named("table_4", full), steps_of(at_full_size), caption, at_full_size)
 # On both tasks LIHR is steady: its steps vary less from seed to seed than those of weight decay, dropout, SAM, Frob-SAM, NSO or augmentation.
 #
 # On $a - b$ and $a / b$, the order of the operands matters, so memorising $(a, b)$ does not answer $(b, a)$. There LIHR-RAND groks before weight decay and augmentation under every seed.
-# On $a - b$ it saves 49% of weight decay's steps, from 25% to 65%, and the paper has 52%. On $a / b$ it saves 44%, from 34% to 53%, and the paper has 43%.
-# It also beats NSO on $a - b$ under every seed, saving 20%, from 3% to 35%, where the paper has 8%.
+# On $a - b$ it saves 49% of weight decay's steps, with an interval from 25% to 65%, and the paper has 52%. On $a / b$ it saves 44%, from 34% to 53%, and the paper has 43%.
+# It also beats NSO on $a - b$ under every seed, saving 20%, with an interval from 3% to 35%, where the paper has 8%.
 # On $a / b$ these seeds cannot tell it from NSO: it saves 1%, from −42% to 30%, where the paper has 39%. Our NSO takes 8,167 steps there, and the paper's takes 15,000.
 # Against SAM it saves 52% on $a / b$, from 43% to 60%, where the paper has 56%.
-# LIHR-MAX takes within 300 steps of LIHR-RAND on both tasks, on average. In the paper it takes 2,000 more on $a - b$, and 3,800 more on $a / b$.
+# LIHR-MAX takes within 300 steps of LIHR-RAND on both tasks, on average. In the paper it takes 3,800 more on $a / b$, and 2,000 more on $a - b$, which is within its standard deviation there.
 # GrokTransfer is the fastest on both. But it takes about a ninth of the paper's steps, so again it is no test of the paper's comparison.
 #
 # On $a^2 + ab + b^2$, leak-free LIHR-RAND passes 95% before weight decay and NSO under each of the three seeds. It saves 29% of weight decay's steps to there, with an interval

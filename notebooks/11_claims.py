@@ -281,7 +281,11 @@ def tasks_alone(claim: str) -> str:
     own = alone[alone["claim"] == claim]
     saves = " and ".join(f"{row.text} on {TITLES[row.task]}" for row in own.itertuples())
     rest = f"where the paper has {' and '.join(own['paper_text'])}. The rest is about the reduced runs."
-    return f"At the paper's size, it saves {saves}, {rest} " if saves else ""
+    return (
+        f"At the paper's size, we can judge only some tasks. It saves {saves}, {rest} "
+        if saves
+        else ""
+    )
 
 
 training = training.assign(tasks_alone=training["claim"].map(tasks_alone))

@@ -384,6 +384,7 @@ def test_the_difference_and_the_quotient_at_full_size():
         return saved.sooner, f"{saved.saving:.0%}", interval, paper
 
     _, on_sub, interval, paper_sub = saving("sub", "weight_decay")
+    interval = f"with an interval {interval}"
     says("02", f"{on_sub} of weight decay's steps, {interval}, and the paper has {paper_sub}")
     _, on_div, interval, paper_div = saving("div", "weight_decay")
     says("02", f"saves {on_div}, {interval}, and the paper has {paper_div}")
@@ -392,7 +393,7 @@ def test_the_difference_and_the_quotient_at_full_size():
     says("README.md", f"where the paper has {paper_sub} and {paper_div}")
     sooner, saved, interval, paper = saving("sub", "nso")
     assert sooner == 3
-    says("02", f"saving {saved}, {interval}, where the paper has {paper}")
+    says("02", f"saving {saved}, with an interval {interval}, where the paper has {paper}")
     _, saved, interval, paper = saving("div", "nso")
     says("02", f"it saves {saved}, {interval}, where the paper has {paper}")
     says("02", f"{table['div', 'nso']:,.0f} steps there, and the paper's takes")
