@@ -212,6 +212,7 @@ def test_a_mean_that_lacks_a_task_gives_the_others_at_the_papers_size():
     own = row("T14", "quad")
     each = f"{own.text} on a² + ab + b², where the paper has {own.paper:.0%}."
     rest = "The rest is about the reduced runs."
-    assert table.tasks_alone["T14"].strip().endswith(f"only some tasks. It saves {each} {rest}")
+    opening = "At the paper's size, we can judge only some tasks."
+    assert table.tasks_alone["T14"].strip() == f"{opening} It saves {each} {rest}"
     assert "just to fit" in table.reason["T21"]
     assert "Dropout misses 99% in 3 of 3 runs." in table.reason["T15"]

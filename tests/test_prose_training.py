@@ -326,7 +326,8 @@ def test_figure_2a_at_full_size():
 
 def test_tables_4_and_1():
     table = published("table_4_paper").dropna(subset="mean_to_99").set_index("method")
-    assert table.task.value_counts()[["add", "mul", "quad"]].tolist() == [9, 9, 5]
+    counts = table.task.value_counts().to_dict()
+    assert counts == {"add": 9, "mul": 9, "quad": 5, "sub": 6, "div": 7}
     table = table[table.task == "add"]
     assert (table.mean_to_99 - table.paper)[["lihr_rand", "lihr_max"]].abs().max() < 1000
     ours = runs("paper", "lihr_rand")
